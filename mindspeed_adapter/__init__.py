@@ -1,0 +1,3 @@
+"""Train unmodified Megatron-LM on Ascend NPUs. Importing this package installs the patches."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,38 @@
+"""The `mindspeed-adapter` command.
+
+Each subcommand is a module here with `add_arguments(parser)` and `run(args) -> int`. Only the one
+asked for is imported, so that `--help` does not wait for torch.
+"""
+
+import argparse
+import importlib
+import sys
+
+from mindspeed_adapter import __version__
+from mindspeed_adapter.errors import AdapterError
+
+COMMANDS = {
+    "preprocess": "turn raw text into an indexed dataset",
+    "run": "run an unmodified Megatron script with the patches installed",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run one subcommand and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="mindspeed-adapter", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    try:
+        for name, summary in COMMANDS.items():
+            subparser = subparsers.add_parser(
+                name, help=summary, description=summary, allow_abbrev=False
+            )
+            if argv[:1] == [name]:
+                command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+                command.add_arguments(subparser)
+        args = parser.parse_args(argv)
+        return command.run(args)
+    except AdapterError as error:
+        print(f"mindspeed-adapter: error: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,1 @@
+"""Reading raw files, tokenizers and prepared datasets."""
