@@ -1,0 +1,73 @@
+"""Rows from CSV and TSV. Every value stays the text that was written."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import TextIO
+
+from mindspeed_adapter.errors import AdapterError
+
+DELIMITERS = ",\t;|"
+
+
+def csv_rows(
+    text: TextIO, name: str, columns: Sequence[str], delimiters: str, quoted: bool
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each row's place and fields, split at whichever of `delimiters` the header uses."""
+    csv.field_size_limit(2**31 - 1)  # The default, 128 KiB, is less than a book.
+    above = 0
+    for first in text:
+        if re.fullmatch(r"sep=.\n", first):  # Excel's way to declare the delimiter.
+            delimiters = first[4]
+        elif first.strip(f' \n"{delimiters}'):
+            break
+        above += 1
+    else:
+        return
+
+    delimiter = max(delimiters, key=lambda candidate: _fit(first, candidate, columns))
+    reader = csv.reader(
+        chain([first], text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        # Leading spaces belong to the text, unless the header is typed as `id, text`.
+        skipinitialspace=f"{delimiter} " in first,
+        strict=True,
+    )
+    place = f"{name}, line {above + 1}"
+    try:
+        header = [column.strip() for column in next(reader)]
+        _check_header(header, columns, place)
+        place = f"{name}, line {above + reader.line_num + 1}"
+        for fields in reader:
+            if any(field.strip() for field in fields):
+                if len(fields) < len(header) or any(fields[len(header) :]):
+                    raise AdapterError(
+                        f"{place}: {len(fields)} fields, but the header has {len(header)}. Quote "
+                        f"text that holds {delimiter!r} or a line break, or pass --delimiter."
+                    )
+                yield place, dict(zip(header, fields, strict=False))
+            place = f"{name}, line {above + reader.line_num + 1}"
+    except csv.Error as error:
+        raise AdapterError(
+            f"{place}: broken quoting ({error}). Close the quote and double those inside it, or "
+            "pass --no-quoting if quotes in this file are ordinary text."
+        ) from error
+
+
+def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]:
+    # Only the header is looked at: prose is full of commas and semicolons.
+    fields = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
+    return len({field.strip() for field in fields} & set(columns)), len(fields)
+
+
+def _check_header(header: list[str], columns: Sequence[str], place: str) -> None:
+    for column in columns:
+        if column not in header:
+            raise AdapterError(
+                f"{place}: no column {column!r}; found {header}. The first line must be the "
+                "header. Choose a column with --json-keys, or a separator with --delimiter."
+            )
+        if header.count(column) > 1:
+            raise AdapterError(f"{place}: several columns are named {column!r}. Rename the others.")

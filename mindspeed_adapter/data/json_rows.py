@@ -1,0 +1,47 @@
+"""Rows from JSON Lines, a JSON array, or a series of indented objects."""
+
+import json
+import re
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, TextIO
+
+import ijson
+
+from mindspeed_adapter.errors import AdapterError
+
+
+def json_rows(text: TextIO, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each row's place and value. The content decides: `.json` often holds JSON Lines."""
+    start = text.tell()
+    head = text.read(4096).lstrip()
+    text.seek(start)
+    if head.startswith("["):
+        return _values(text, name, prefix="item")
+    if re.match(r"\{\s*\n", head):
+        return _values(text, name, prefix="")
+    return _lines(text, name)
+
+
+def _lines(text: TextIO, name: str) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(text, start=1):
+        # Files joined with `cat` keep their byte-order marks.
+        if line := line.removeprefix("\ufeff").rstrip():
+            place = f"{name}, line {number}"
+            try:
+                yield place, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise AdapterError(
+                    f"{place}: not valid JSON ({error.msg}: character {error.colno}). Each line "
+                    "must hold one whole object."
+                ) from error
+
+
+def _values(text: TextIO, name: str, prefix: str) -> Iterator[tuple[str, Any]]:
+    utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
+    number = 0
+    try:
+        for number, value in enumerate(ijson.items(utf8, prefix, multiple_values=True), start=1):
+            yield f"{name}, row {number}", value
+    except ijson.JSONError as error:
+        raise AdapterError(f"{name}, row {number + 1}: not valid JSON: {error}") from error
