@@ -1,0 +1,8 @@
+"""CPU kernels for torch_npu's operators, written from its documentation.
+
+To add one, decorate it with `registry.kernel` in a new module, and import that module here.
+"""
+
+from tests.support.npu.kernels import attention, rms_norm, rotary, swiglu
+
+__all__ = ["attention", "rms_norm", "rotary", "swiglu"]
