@@ -3,7 +3,6 @@
 import importlib
 from types import ModuleType
 
-import torch
 from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 from torch.utils.checkpoint import DefaultDeviceType
 

@@ -1,11 +1,13 @@
 """One pretend device, on which fake tensors show where code puts its data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._C._distributed_c10d import FakeWork
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,25 +18,53 @@ def load_pretend_device() -> ModuleType:
     """Import torch_npu with device 0 initialised, and return it. No kernel can be launched."""
     torch_npu = import_torch_npu(device_present=True)
     torch.npu.set_device(0)
+    # torch fakes the other collectives; Megatron's gradient buffers use these.
+    for name in ("allreduce", "allgather_into_tensor", "reduce_scatter_tensor"):
+        torch.library.register_fake(f"c10d::{name}_coalesced_", lambda *_, **__: FakeWork().boxed())
     return torch_npu
 
 
 @contextmanager
-def fake_npu(**options) -> Iterator[FakeTensorMode]:
+def fake_npu(
+    *, item: Callable[[torch.Tensor], float] | None = None, **options
+) -> Iterator[FakeTensorMode]:
     """Make new tensors fake, and fail on `cuda` or on float64 on `npu`.
 
-    `options` go to `FakeTensorMode`.
+    Reading a computed value raises `DataDependentOutputException`, unless `item(tensor)` is there
+    to make one up. `options` go to `FakeTensorMode`.
     """
-    with FakeTensorMode(**options) as mode, _Placement():
+    with (
+        FakeTensorMode(**options) as mode,
+        _Placement(item),
+        mock.patch.object(torch.utils, "swap_tensors", _assign_data),
+    ):
         yield mode
 
 
+def _assign_data(parameter, converted) -> None:
+    """`Module.to` swaps fake parameters, which fails on the mode's own weak references to them.
+
+    Assigning keeps a parameter's identity and attributes, as happens on a device.
+    """
+    parameter.data = converted
+    parameter.fake_device = converted.fake_device
+
+
 class _Placement(TorchDispatchMode):
+    def __init__(self, item):
+        super().__init__()
+        self.item = item
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.prim.device.default:
             return func(*args)
         _check(func, (args, kwargs))
-        result = func(*args, **(kwargs or {}))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except DataDependentOutputException:
+            if self.item is None or func is not torch.ops.aten._local_scalar_dense.default:
+                raise
+            return self.item(*args)
         _check(func, result)
         return result
 

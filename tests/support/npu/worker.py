@@ -31,6 +31,10 @@ def _call(call: bytes) -> bytes:
     function, args, kwargs = pickle.loads(call)
     try:
         return pickle.dumps(function(*args, **kwargs))
-    except pytest.fail.Exception as failure:
-        # pytest's own exception cannot be pickled.
-        raise AssertionError(str(failure)) from failure
+    except (Exception, pytest.fail.Exception) as error:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            # pytest's failures and fake tensors' errors would be replaced by a pickling error.
+            raise AssertionError(repr(error)) from error
+        raise
