@@ -37,7 +37,7 @@ def csv_rows(
     )
     place = f"{name}, line {above + 1}"
     try:
-        header = [column.strip() for column in next(reader)]
+        header = _column_names(next(reader), columns)
         _check_header(header, columns, place)
         place = f"{name}, line {above + reader.line_num + 1}"
         for fields in reader:
@@ -59,7 +59,14 @@ def csv_rows(
 def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]:
     # Only the header is looked at: prose is full of commas and semicolons.
     fields = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
-    return len({field.strip() for field in fields} & set(columns)), len(fields)
+    return len(set(_column_names(fields, columns)) & set(columns)), len(fields)
+
+
+def _column_names(fields: list[str], columns: Sequence[str]) -> list[str]:
+    """Headers are typed by hand, so ` Text` serves for `text` unless that is there too."""
+    names = [field.strip() for field in fields]
+    absent = {column.casefold(): column for column in columns if column not in names}
+    return [name if name in columns else absent.get(name.casefold(), name) for name in names]
 
 
 def _check_header(header: list[str], columns: Sequence[str], place: str) -> None:

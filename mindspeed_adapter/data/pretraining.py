@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy
+
 from mindspeed_adapter.data.output import atomic_builders
 from mindspeed_adapter.data.rows import Row
 from mindspeed_adapter.data.tokenizer import end_of_document
 from mindspeed_adapter.data.workers import ordered_map
 from mindspeed_adapter.errors import AdapterError
 
-# A document's token ids, and the length of each sequence among them.
-type Document = tuple[list[int], list[int]]
+# A document's token ids, and the length of each sequence among them. An array crosses from a
+# worker as one block; a list would cost the single writer time for every token.
+type Document = tuple[numpy.ndarray, list[int]]
 
 
 @dataclass
@@ -62,7 +65,7 @@ def write_pretraining_data(
             kept = [_count(*pair, drop_length) for pair in zip(row, summaries, strict=True)]
             # A row with text in only some columns leaves a document of no sequences in the
             # others, as in Megatron's own tool, so that document numbers agree among columns.
-            if any(ids for ids, _ in kept):
+            if any(lengths for _, lengths in kept):
                 for builder, document in zip(builders, kept, strict=True):
                     builder.add_document(*document)
         for column, summary in zip(columns, summaries, strict=True):
@@ -81,7 +84,7 @@ def _count(document: Document, summary: Summary, drop_length: int | None) -> Doc
         summary.empty += 1
     elif drop_length and size >= drop_length:
         summary.too_long += 1
-        return [], []
+        return document[0][:0], []
     else:
         summary.documents += 1
         summary.tokens += size
@@ -104,7 +107,7 @@ def _encode_row(
         if ids:
             lengths[-1] += len(ending)
             ids += ending
-        documents.append((ids, lengths))
+        documents.append((numpy.array(ids, numpy.int32), lengths))
     return documents
 
 

@@ -68,8 +68,11 @@ def _parse(
     with io.TextIOWrapper(binary, encoding=options.encoding) as text:
         try:
             head = text.read(256)
-            if "\0" in head:  # UTF-16 with no byte-order mark is often valid UTF-8.
-                raise AdapterError(f"{name} is not {options.encoding} text. {ENCODING_REMEDY}")
+            if head.count("\0") > 1:  # UTF-16 with no byte-order mark is often valid UTF-8.
+                raise AdapterError(
+                    f"{name} has NUL characters, so is not {options.encoding} text. "
+                    + ENCODING_REMEDY
+                )
             text.seek(0)
             text.read(head.startswith("\ufeff"))
             if file.format == "json":
@@ -102,7 +105,7 @@ def _line_of(error: UnicodeError, binary: IO[bytes]) -> int:
 
 def _text_rows(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines, start=1):
-        line = line.removeprefix("\ufeff").removesuffix("\n")
+        line = line.removeprefix("\ufeff").rstrip(" \t\n")
         if line.strip():
             yield f"{name}, line {number}", {"text": line}
 
