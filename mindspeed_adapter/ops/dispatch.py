@@ -1,0 +1,43 @@
+"""Choosing between the NPU kernel and the portable implementation."""
+
+import functools
+import logging
+import os
+
+import torch
+
+logger = logging.getLogger("mindspeed_adapter")
+
+KERNEL_DEVICE = "npu"
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def use_kernel(operator: str, tensor: torch.Tensor, limits: dict[str, bool] | None = None) -> bool:
+    """Whether `tensor` is on an NPU and within the kernel's documented limits.
+
+    `limits` maps what the kernel needs, in words, to whether it holds. Each reason for running
+    the portable implementation is logged once.
+    """
+    if tensor.device.type != KERNEL_DEVICE:
+        _log_once(logging.INFO, operator, f"the device is {tensor.device.type}")
+        return False
+    common = {
+        "fp16, bf16 or fp32": tensor.dtype in KERNEL_DTYPES,
+        "input that is not empty": tensor.numel() > 0,
+    }
+    for need, holds in (common | (limits or {})).items():
+        if not holds:
+            _log_once(logging.WARNING, operator, f"the NPU kernel needs {need}")
+            return False
+    return True
+
+
+def at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` in the dtype that sums and exponentials are computed in."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+@functools.cache
+def _log_once(level: int, operator: str, reason: str) -> None:
+    if level > logging.INFO or os.environ.get("RANK", "0") == "0":
+        logger.log(level, "%s runs its portable implementation: %s", operator, reason)

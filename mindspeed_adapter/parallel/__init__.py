@@ -1,0 +1,1 @@
+"""Algorithms that span ranks. They use torch.distributed, and nothing of Megatron."""

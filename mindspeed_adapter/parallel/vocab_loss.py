@@ -1,0 +1,110 @@
+"""The output layer and cross-entropy, with the vocabulary split over a group.
+
+Each rank holds an equal slice of the vocabulary. One all-gather of two numbers a token joins them.
+A label outside the vocabulary, such as -100, matches no logit: its loss is finite, and the caller
+masks it.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_adapter.ops.cross_entropy import slice_gradient, slice_loss
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Per-token losses. Keeps the logits as they are, and no fp32 copy.
+
+    logits: [..., V / ranks]. labels: [...]. Returns [...] in fp32.
+    """
+    flat = logits.reshape(-1, logits.shape[-1])
+    return _FromLogits.apply(flat, labels.reshape(-1), group).view(labels.shape)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    chunk: int,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """`cross_entropy(hidden @ weight.T, labels)`, with logits for only `chunk` tokens at a time.
+
+    hidden: [..., H], the same on every rank. weight: [V / ranks, H]. labels: [...].
+    Returns [...] in fp32. The gradient of `hidden` is this rank's share: the caller sums it.
+    """
+    flat = hidden.reshape(-1, hidden.shape[-1])
+    return _FromHidden.apply(flat, weight, labels.reshape(-1), chunk, group).view(labels.shape)
+
+
+def _localise(labels: Tensor, width: int, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
+    """Each label's nearest column in this rank's slice, and whether it is really there."""
+    shifted = labels - width * group.rank() if group is not None and group.rank() else labels
+    target = shifted.clamp(0, width - 1)
+    return target, target == shifted
+
+
+def _join(
+    loss: Tensor, picked: Tensor, is_here: Tensor, group: dist.ProcessGroup | None
+) -> tuple[Tensor, Tensor | None]:
+    """The loss over the whole vocabulary, and this slice's share of the probability."""
+    if group is None or group.size() == 1:
+        return torch.where(is_here, loss, loss + picked), None
+    mine = torch.stack((loss + picked, torch.where(is_here, picked, 0)))
+    every = mine.new_empty(2 * group.size(), len(loss))
+    dist.all_gather_into_tensor(every, mine, group=group)
+    total = every[0::2].logsumexp(0)
+    return total - every[1::2].sum(0), (mine[0] - total).exp()
+
+
+def _weights(grad: Tensor, share: Tensor | None, is_here: Tensor) -> tuple[Tensor, Tensor]:
+    return grad if share is None else grad * share, grad * is_here
+
+
+class _FromLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, group: Any) -> Tensor:
+        target, is_here = _localise(labels, logits.shape[1], group)
+        loss, share = _join(*slice_loss(logits, target), is_here, group)
+        ctx.save_for_backward(logits, target, is_here, share)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, target, is_here, share = ctx.saved_tensors
+        return slice_gradient(logits, target, *_weights(grad, share, is_here)), None, None
+
+
+class _FromHidden(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int, group: Any
+    ) -> Tensor:
+        target, is_here = _localise(labels, len(weight), group)
+        chunks = zip(hidden.split(chunk), target.split(chunk), strict=True)
+        losses, picked = zip(*(slice_loss(h @ weight.T, t) for h, t in chunks), strict=True)
+        loss, share = _join(torch.cat(losses), torch.cat(picked), is_here, group)
+        ctx.save_for_backward(hidden, weight, target, is_here, share)
+        ctx.chunk = chunk
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+        hidden, weight, target, is_here, share = ctx.saved_tensors
+        grad_hidden = hidden.new_empty(hidden.shape)
+        # Summed in fp32, so that the error does not grow with the number of chunks.
+        total = torch.zeros_like(weight, dtype=grad.dtype) if ctx.needs_input_grad[1] else None
+        columns = (hidden, grad_hidden, target, *_weights(grad, share, is_here))
+        for h, grad_h, *rest in zip(*(column.split(ctx.chunk) for column in columns), strict=True):
+            grad_logits = slice_gradient(h @ weight.T, *rest)
+            grad_h.copy_(grad_logits @ weight)
+            if total is not None and total.dtype == weight.dtype:
+                total.addmm_(grad_logits.T, h)
+            elif total is not None:
+                total.add_(grad_logits.T @ h)
+        return grad_hidden, None if total is None else total.to(weight.dtype), None, None, None
