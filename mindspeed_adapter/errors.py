@@ -7,3 +7,11 @@ class AdapterError(Exception):
 
 class PatchError(AdapterError):
     """A patch does not fit the code that is installed."""
+
+
+def raise_problems(problems: list[str]) -> None:
+    """Raise one error for all the problems, if there are any, so that one launch finds them all."""
+    if len(problems) > 1:
+        raise AdapterError("".join([f"{len(problems)} problems:", *(f"\n- {p}" for p in problems)]))
+    if problems:
+        raise AdapterError(problems[0])

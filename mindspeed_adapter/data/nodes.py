@@ -1,0 +1,46 @@
+"""Nodes that do not share their folders."""
+
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch.distributed as dist
+from megatron.training import global_vars
+
+from mindspeed_adapter.patching.swap import swapped
+
+
+def has_shared_storage() -> bool:
+    """False under `--no-shared-storage`."""
+    return not getattr(global_vars._GLOBAL_ARGS, "no_shared_storage", False)
+
+
+def is_first_on_node(takes_part: bool = True) -> bool:
+    """Whether this is the lowest rank of its node among those that take part. A collective."""
+    node = os.environ.get("GROUP_RANK") or socket.gethostname()
+    nodes: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(nodes, node if takes_part else None)
+    return takes_part and nodes.index(node) == dist.get_rank()
+
+
+@contextmanager
+def first_on_node_acts_as_rank_0(takes_part: bool) -> Iterator[None]:
+    """Megatron's dataset code, which writes its indices on rank 0, writes them once a node."""
+    rank = 0 if is_first_on_node(takes_part) else dist.get_rank()
+    real_rank, real_save = dist.get_rank, numpy.save
+
+    def get_rank(group: Any = None) -> int:
+        return rank if group is None else real_rank(group)
+
+    def save(path: str, *args: Any, **kwargs: Any) -> None:
+        # The flag is often passed where folders are shared after all, and then nodes race.
+        partial = f"{path}.{uuid.uuid4().hex}.npy"
+        real_save(partial, *args, **kwargs)
+        os.replace(partial, path)
+
+    with swapped(dist, get_rank=get_rank), swapped(numpy, save=save):
+        yield

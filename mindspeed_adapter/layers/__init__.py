@@ -1,0 +1,1 @@
+"""Megatron modules, made from the operators."""

@@ -1,0 +1,44 @@
+"""A Megatron language model's per-token losses, from the fused operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from mindspeed_adapter.parallel.vocab_loss import cross_entropy, linear_cross_entropy
+from mindspeed_adapter.patching.swap import swapped
+
+
+def loss_from_logits(model: Any, labels: Tensor, logits: Tensor) -> Tensor:
+    """labels: [B, S]. logits: [S, B, V / TP], or [S, B, V] once gathered. Returns [B, S]."""
+    is_gathered = logits.shape[-1] == getattr(model, "vocab_size", None)
+    return cross_entropy(logits, labels.T, None if is_gathered else model.tp_group).T.contiguous()
+
+
+def loss_in_chunks(
+    *,
+    hidden_states: Tensor,
+    output_layer: Any,
+    output_weight: Tensor | None,
+    labels: Tensor,
+    scale_logits: Callable[[Tensor], Tensor],
+    **_: Any,
+) -> Tensor:
+    """An `output_processor` for `GPTModel`. hidden_states: [S, B, H]. labels: [B, S]."""
+    group, chunk = output_layer.tp_group, output_layer.config.loss_chunk_size
+
+    def project(
+        input: Tensor, weight: Tensor, sequence_parallel: bool, allreduce_dgrad: bool, **_: Any
+    ) -> Tensor:
+        if sequence_parallel:
+            input = tensor_parallel.gather_from_sequence_parallel_region(input, group=group)
+        elif allreduce_dgrad:
+            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
+        # The layer has no bias, so scaling its input scales the logits.
+        return linear_cross_entropy(scale_logits(input), weight, labels.T, chunk, group)
+
+    # The layer itself is called, because its hook waits for an overlapped parameter gather.
+    with swapped(output_layer, _forward_impl=project):
+        loss = output_layer(hidden_states, weight=output_weight, runtime_gather_output=False)[0]
+    return loss.T.contiguous()

@@ -1,0 +1,68 @@
+"""The forward pass of Megatron's MLP, with the fused SwiGLU and activation recomputation."""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.mlp import MLP
+from torch import Tensor
+
+from mindspeed_adapter.layers.recompute import DiscardedOutput
+from mindspeed_adapter.ops.swiglu import swiglu
+
+
+def mlp_forward(
+    upstream: Callable, mlp: MLP, hidden: Tensor, scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """`upstream` is Megatron's `MLP.forward`. hidden: [..., H]. scale: [...], an expert's weight."""
+    config = mlp.config
+    is_fused = (
+        config.use_fused_swiglu
+        and config.gated_linear_unit
+        and mlp.activation_func is F.silu
+        and config.activation_func_clamp_value is None
+        and config.glu_linear_offset == 0
+    )
+    if not is_fused and not config.recompute_activation_function:
+        return upstream(mlp, hidden, scale)
+
+    activate = _fused_swiglu if is_fused else partial(_upstream_activation, upstream, mlp)
+    if config.recompute_activation_function:
+        discarded = DiscardedOutput()
+        out, bias = mlp.linear_fc2(discarded.checkpoint(activate, *mlp.linear_fc1(hidden), scale))
+        discarded.discard_output_and_register_recompute(out)
+    else:
+        out, bias = mlp.linear_fc2(activate(*mlp.linear_fc1(hidden), scale))
+    if scale is not None and bias is not None:
+        return out + (bias * scale[..., None]).to(out.dtype), None
+    return out, bias
+
+
+def _fused_swiglu(x: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
+    out = swiglu(x if bias is None else x + bias)
+    return out if scale is None else (out * scale[..., None]).to(out.dtype)
+
+
+class _Passthrough(torch.nn.Module):
+    def __init__(self, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.held = (bias,)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, *self.held
+
+
+def _upstream_activation(
+    upstream: Callable, mlp: MLP, x: Tensor, bias: Tensor | None, scale: Tensor | None
+) -> Any:
+    """Megatron's many activations are reached by running its MLP with no linear layers."""
+    bare = SimpleNamespace(
+        config=mlp.config,
+        activation_func=mlp.activation_func,
+        linear_fc1=_Passthrough(bias),
+        linear_fc2=_Passthrough(),
+    )
+    return upstream(bare, x, scale)[0]

@@ -1,0 +1,56 @@
+"""Freeing a cheap output after its last use in forward, and filling it again for backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class DiscardedOutput:
+    """Has the interface of Megatron's `CheckpointWithoutOutput`.
+
+    The function runs under ordinary autograd, so every gradient flows as it would without this.
+    Only the output's bytes are dropped. The function must not draw random numbers.
+    """
+
+    def __init__(self) -> None:
+        self.pending: tuple[Callable, tuple, tuple[Tensor, ...]] | None = None
+
+    def checkpoint(self, function: Callable, *inputs: Any) -> Any:
+        result = function(*inputs)
+        self.pending = (function, inputs, _as_tuple(result))
+        return result
+
+    def discard_output_and_register_recompute(self, hook_tensor: Tensor) -> None:
+        """`hook_tensor` is downstream of every use of the output: its gradient arrives first."""
+        assert self.pending is not None
+        (function, inputs, outputs), self.pending = self.pending, None
+        if not hook_tensor.requires_grad:
+            return
+        needed = [x.untyped_storage() for x in (*inputs, hook_tensor) if isinstance(x, Tensor)]
+        dropped = {}
+        for index, output in enumerate(outputs):
+            storage = output.untyped_storage()
+            # A view may share bytes with something that the function will not write again.
+            if storage.nbytes() == output.nbytes and not any(storage is s for s in needed):
+                # `data` has its own version counter, so autograd will accept the refill.
+                dropped[index] = output.data
+                storage.resize_(0)
+        job = [(function, inputs, dropped)]
+
+        def refill(_: Tensor) -> None:
+            # Popped, since the hook lives as long as the graph and must not keep the bytes.
+            if job:
+                function, inputs, dropped = job.pop()
+                with torch.no_grad():
+                    again = _as_tuple(function(*inputs))
+                for index, output in dropped.items():
+                    output.untyped_storage().resize_(output.nbytes)
+                    output.copy_(again[index])
+
+        hook_tensor.register_hook(refill)
+
+
+def _as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)

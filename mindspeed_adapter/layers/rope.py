@@ -1,0 +1,43 @@
+"""Megatron's rotary angles, applied with the fused operator."""
+
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings import RotaryEmbedding
+from torch import Tensor
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.ops.rope import rope
+
+# Every layer rotates by the same angles, so the last cosines and sines serve the whole step.
+_last: tuple[Any, tuple, Tensor, Tensor] | None = None
+
+
+def rotate(x: Tensor, angles: Tensor, mscale: float, interleaved: bool) -> Tensor:
+    """x: [S, B, N, D]. angles: [S, 1 or B, 1, R]. `mscale` multiplies the cosines and sines."""
+    global _last
+    # Recomputation passes another tensor on the same bytes, so the storage is what identifies it.
+    storage = angles.untyped_storage()
+    version = None if angles.is_inference() else angles._version
+    key = (angles.storage_offset(), angles.shape, angles.stride(), version)
+    settings = (*key, mscale, x.dtype, torch.is_inference_mode_enabled())
+    last = _last
+    if last is None or last[0] is not storage or last[1] != settings:
+        cos, sin = ((wave * mscale).to(x.dtype) for wave in (angles.cos(), angles.sin()))
+        last = _last = (storage, settings, cos, sin)
+    return rope(x, last[2], last[3], interleaved)
+
+
+def apply_llama3_scaling(model: Any, default_factor: float) -> None:
+    """Scale a freshly built model's frequencies with Megatron's formula and the config's settings."""
+    config, embedding = model.config, getattr(model, "rotary_pos_emb", None)
+    if type(embedding) is not RotaryEmbedding:
+        raise AdapterError('Llama 3 RoPE scaling needs position_embedding_type="rope".')
+    embedding.inv_freq = embedding._apply_scaling(
+        embedding.inv_freq,
+        factor=config.rope_factor or default_factor,
+        low_freq_factor=config.low_freq_factor or 1,
+        high_freq_factor=config.high_freq_factor or 4,
+        original_max_position_embeddings=config.rope_original_length or 8192,
+    )
+    model.rotary_scaling = True

@@ -1,0 +1,1 @@
+"""What a launcher hands to Megatron's training loop."""

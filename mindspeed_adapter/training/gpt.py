@@ -1,0 +1,77 @@
+"""GPT pretraining: the step and the loss that Megatron's loop calls."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.enums import ModelType
+from megatron.core.rerun_state_machine import get_rerun_state_machine
+from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
+from megatron.core.utils import get_attr_wrapped_model
+from megatron.training import get_args, get_timers, pretrain
+from megatron.training.argument_utils import (
+    core_transformer_config_from_args,
+    gpt_config_from_args,
+    pretrain_cfg_container_from_args,
+)
+from megatron.training.arguments import parse_and_validate_args
+from torch import Tensor
+
+from mindspeed_adapter.training.text import build_datasets, check_launcher_flags, next_batch
+
+# --check-for-spiky-loss flags a loss this many times the largest so far, as upstream does.
+SPIKE = 10
+
+
+def main() -> None:
+    args = parse_and_validate_args(args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
+    check_launcher_flags(args)
+    train(args, build_datasets)
+
+
+def train(args: Namespace, datasets: Callable) -> None:
+    """Run Megatron's loop on a GPT model."""
+    config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    pretrain(
+        config,
+        datasets,
+        ModelType.encoder_or_decoder,
+        forward_step,
+        get_embedding_ranks=embedding_ranks,
+    )
+
+
+def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tensor, Callable]:
+    timer = get_timers()("batch-generator", log_level=2)
+    timer.start()
+    batch = next_batch(samples, get_attr_wrapped_model(model, "vp_stage"), model.training)
+    timer.stop()
+    inputs = (batch.get(name) for name in ("tokens", "position_ids", "attention_mask"))
+    output = model(*inputs, labels=batch.get("labels"), loss_mask=batch.get("loss_mask"))
+    return output, partial(masked_loss, batch.get("loss_mask"))
+
+
+def masked_loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """mask, losses: [B, S]. Returns the sum, the token count, and both for the log."""
+    loss, count = (losses.float() * mask).sum(), mask.sum()
+    args, reruns = get_args(), get_rerun_state_machine()
+    if args.check_for_nan_in_loss_and_grad:
+        message = "the loss is NaN or infinite"
+        reruns.validate_result(loss, lambda value: not value.isfinite(), message, fatal=True)
+    if args.check_for_spiky_loss:
+        is_spike = partial(reruns.is_unexpectedly_large, threshold=SPIKE, context="loss")
+        reruns.validate_result(loss, is_spike, "the loss has a spike", fatal=False)
+    return loss, count.int(), {"lm loss": torch.stack((loss.detach(), count))}
+
+
+def embedding_ranks(pipeline: list[int]) -> list[Any]:
+    """The ranks of one pipeline that hold a copy of the input embedding."""
+    args = get_args()
+    ranks = {pipeline[0]}
+    if len(pipeline) > 1:
+        ranks.update(get_mtp_ranks(pipeline, core_transformer_config_from_args(args)))
+        if not args.untie_embeddings_and_output_weights:
+            ranks.add(pipeline[-1])
+    return sorted(ranks)

@@ -1,0 +1,132 @@
+"""Pretraining text: Megatron's indexed datasets, and batches of them on each rank."""
+
+import dataclasses
+import json
+import os
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import mpu
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
+from megatron.training import get_args, get_tokenizer
+from megatron.training.argument_utils import core_transformer_config_from_args
+from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
+
+from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.platforms.devices import default_device
+
+# Dataset settings whose flag has another name. The rest are copied by name.
+RENAMED = {
+    "random_seed": "seed",
+    "sequence_length": "seq_length",
+    "path_to_cache": "data_cache_path",
+    "create_attention_mask": "create_attention_mask_in_dataloader",
+    "fast_cache_load": "dataloader_fast_cache_load",
+    "defer_npy_index_mmap": "dataloader_defer_npy_index_mmap",
+}
+# What only upstream's own script builds.
+UPSTREAM_ONLY = (
+    "fim_data",
+    "sft",
+    "logits_load_dir",
+    "dataloader_inter_document_masking",
+    "inprocess_restart",
+    "overlap_moe_expert_parallel_comm",
+)
+
+
+def check_launcher_flags(args: Namespace) -> None:
+    """Refuse what this launcher cannot train on."""
+    problems = [
+        f"--{name.replace('_', '-')} belongs to Megatron-LM's own pretrain_gpt.py. "
+        "Launch that, with `-m mindspeed_adapter run`."
+        for name in UPSTREAM_ONLY
+        if getattr(args, name)
+    ]
+    if args.context_parallel_size > 1:
+        problems.append("--context-parallel-size above 1 needs Megatron-LM's own pretrain_gpt.py.")
+    blend, per_split = get_blend_and_blend_per_split(args)
+    blends = [each for each in (blend, *(per_split or ())) if each]
+    if not blends and not args.mock_data:
+        problems.append("There is no data. Pass --data-path, or --mock-data.")
+    problems += [
+        f"The data path {path} is not an indexed dataset. Run `mindspeed-adapter preprocess` on it."
+        for paths, _ in blends
+        for path in paths
+        if os.path.exists(path) and not os.path.exists(f"{path}.idx")
+    ]
+    if not args.skip_train and args.lr is None:
+        problems.append("There is no learning rate. Pass --lr.")
+    if not args.train_iters and not args.train_samples and not args.skip_train:
+        problems.append("The run has no length. Pass --train-iters or --train-samples.")
+    raise_problems(problems)
+
+
+def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> Any:
+    """The training, validation and test datasets, with at least `sizes` samples."""
+    args = get_args()
+    names = [field.name for field in dataclasses.fields(GPTDatasetConfig) if field.init]
+    flags = {name: RENAMED.get(name, name) for name in names}
+    settings = {name: getattr(args, flag) for name, flag in flags.items() if hasattr(args, flag)}
+    settings["blend"], settings["blend_per_split"] = get_blend_and_blend_per_split(args)
+    if args.per_dataset_sequences_path:
+        counts = Path(args.per_dataset_sequences_path).read_bytes()
+        settings["sequences_per_dataset"] = json.loads(counts)
+    config = GPTDatasetConfig(**settings | {"tokenizer": get_tokenizer()})
+    kind = MockGPTDataset if args.mock_data else GPTDataset
+    return BlendedMegatronDatasetBuilder(kind, sizes, partial(_reads, vp_stage), config).build()
+
+
+# Every rank calls it, because the builder synchronises them.
+vars(build_datasets)["is_distributed"] = True
+
+
+def _needs_data(vp_stage: int | None) -> bool:
+    if is_first_or_last_pipeline_stage(vp_stage):
+        return True
+    args = get_args()
+    return bool(args.mtp_num_layers) and mtp_on_this_rank(
+        layout=core_transformer_config_from_args(args).pipeline_model_parallel_layout,
+        mtp_num_layers=args.mtp_num_layers,
+        ignore_virtual=False,
+        vp_stage=vp_stage,
+    )
+
+
+def _reads(vp_stage: int | None) -> bool:
+    return mpu.get_tensor_model_parallel_rank() == 0 and _needs_data(vp_stage)
+
+
+def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, torch.Tensor]:
+    """The next micro-batch, on the device. It is empty on a stage that needs no data.
+
+    One rank of each tensor-parallel group reads it, and broadcasts it to the others.
+    """
+    if not _needs_data(vp_stage):
+        return {}
+    args, device = get_args(), default_device()
+    size = args.micro_batch_size if is_training else args.eval_micro_batch_size
+    shape = (size, args.seq_length)
+    layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        "tokens": (shape, torch.int64),
+        "labels": (shape, torch.int64),
+        "position_ids": (shape, torch.int64),
+        "loss_mask": (shape, torch.float32),
+    }
+    if args.create_attention_mask_in_dataloader:
+        layout["attention_mask"] = ((size, 1, args.seq_length, args.seq_length), torch.bool)
+    if _reads(vp_stage):
+        sample = next(samples)
+        batch = {name: sample[name].to(device, non_blocking=True) for name in layout}
+    else:
+        batch = {name: torch.empty(s, dtype=d, device=device) for name, (s, d) in layout.items()}
+    group = mpu.get_tensor_model_parallel_group()
+    if group.size() > 1:
+        for tensor in batch.values():
+            torch.distributed.broadcast(tensor, group=group, group_src=0)
+    return batch

@@ -1,0 +1,53 @@
+"""What the adapter changes in Megatron: one feature a file, with its flags, checks and patches.
+
+These files load with `import mindspeed_adapter`, so they import torch and Megatron only inside
+functions.
+"""
+
+import importlib
+import os
+
+from mindspeed_adapter import platforms
+from mindspeed_adapter.patches.feature import FEATURES
+from mindspeed_adapter.patching.registry import declare
+
+STOCK_VARIABLE = "MINDSPEED_ADAPTER_STOCK"
+
+# Enough to run Megatron's own layers and optimizer on the platform.
+PLATFORM_MODULES = (
+    "megatron_import",
+    "workers",
+    "cuda_calls",
+    "platform",
+    "ascend",
+    "arguments",
+    "layout",
+    "data",
+    "logs",
+)
+FEATURE_MODULES = (
+    "without_te",
+    "unsupported",
+    "norm",
+    "mlp",
+    "rope",
+    "attention",
+    "loss",
+    "optimizer",
+    "recompute",
+)
+
+
+def install() -> None:
+    """Declare every patch. Each is applied when its module is imported, or now if it has been."""
+    if os.environ.get(platforms.VARIABLE, "").strip().lower() in ("cpu", "cuda"):
+        # Otherwise `import torch` loads an installed torch_npu, which fails without CANN.
+        os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    is_stock = os.environ.get(STOCK_VARIABLE) == "1"
+    for name in PLATFORM_MODULES + (() if is_stock else FEATURE_MODULES):
+        feature = importlib.import_module(f"{__name__}.{name}").feature
+        if feature not in FEATURES:
+            FEATURES.append(feature)
+    for feature in FEATURES:
+        for patch in feature.patches:
+            declare(patch)

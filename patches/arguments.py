@@ -1,0 +1,125 @@
+"""Every feature's flags reach Megatron's parser, its validation and its config classes."""
+
+import argparse
+import difflib
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.patches.feature import FEATURES, Config, Feature, all_flags
+from mindspeed_adapter.patching.fields import add_fields
+
+feature = Feature("arguments")
+
+RETIRE = "Megatron has a plug-in interface for flags."
+
+
+@feature.wrap(
+    "megatron.training.arguments:add_megatron_arguments",
+    "Add the adapter's flags, in any script.",
+    retire=RETIRE,
+)
+def add_flags(original: Callable, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser = original(parser)
+    group = parser.add_argument_group("mindspeed_adapter", conflict_handler="resolve")
+    for flag in all_flags():
+        if flag.parsing is not None:
+            group.add_argument(flag.name, help=flag.note.replace("%", "%%"), **flag.parsing)
+
+    def error(message: str) -> NoReturn:
+        # argparse would print a thousand flags above the one line that matters.
+        hints = ""
+        if message.startswith("unrecognized"):
+            for word in message.split():
+                known = list(parser._option_string_actions) if word.startswith("-") else []
+                for near in difflib.get_close_matches(word, known, n=1, cutoff=0.8):
+                    hints += f" Did you mean {near}?"
+        parser.exit(2, f"{parser.prog}: error: {message}.{hints} --help lists the flags.\n")
+
+    vars(parser)["error"] = error
+    return parser
+
+
+@feature.wrap(
+    "megatron.training.argument_utils:ArgumentGroupFactory.__init__",
+    "It makes a flag of every config field, and the adapter's fields have theirs already.",
+    retire=RETIRE,
+)
+def exclude_our_fields(
+    original: Callable, self: Any, src_cfg_class: type, exclude: list[str] | None = None
+) -> None:
+    ours = [flag.dest for flag in all_flags() if flag.config]
+    original(self, src_cfg_class, [*(exclude or ()), *ours])
+
+
+@feature.wrap(
+    "megatron.training.arguments:validate_args",
+    "Map MindSpeed's flags to upstream's, and report every problem at once, before any work.",
+    retire=RETIRE,
+)
+def translate_and_check(original: Callable, args: Any, *more: Any, **kwargs: Any) -> Any:
+    for flag in all_flags():  # A namespace built by hand lacks them.
+        if flag.parsing is not None:
+            vars(args).setdefault(flag.dest, flag.default)
+    for each in FEATURES:
+        for translate in each.translators:
+            translate(args)
+    raise_problems([text for each in FEATURES for check in each.checks for text in check(args)])
+    return original(args, *more, **kwargs)
+
+
+@feature.wrap(
+    "megatron.training.arguments:parse_and_validate_args",
+    "A fault that only one node can see, such as a missing file, must end every node.",
+    retire="Megatron validates after its ranks have met.",
+)
+def fail_together(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    from megatron.training.argument_utils import core_transformer_config_from_args
+
+    from mindspeed_adapter.parallel.startup import shared_verdict
+
+    with shared_verdict():
+        try:
+            parsed = original(*args, **kwargs)
+            if parsed.yaml_cfg is None:
+                core_transformer_config_from_args(parsed)  # Its checks belong to start-up too.
+        except (AssertionError, ValueError) as error:
+            # Many of Megatron's assertions have no message; then the line itself must do.
+            line = traceback.extract_tb(error.__traceback__)[-1].line
+            raise AdapterError(f"Megatron refuses the flags: {str(error) or line}") from error
+    return parsed
+
+
+def _defaults(config: Config) -> dict[str, Any]:
+    return {flag.dest: flag.default for flag in all_flags() if flag.config == config}
+
+
+@feature.wrap(
+    "megatron.core.transformer.transformer_config:TransformerConfig",
+    "The adapter's model options are fields of the config, so Python callers can set them.",
+    retire=RETIRE,
+    runs="import",
+)
+def add_model_fields(cls: type) -> None:
+    add_fields(cls, _defaults("model"))
+
+
+@feature.wrap(
+    "megatron.core.optimizer.optimizer_config:OptimizerConfig",
+    "The adapter's optimizer options are fields of the config, so Python callers can set them.",
+    retire=RETIRE,
+    runs="import",
+)
+def add_optimizer_fields(cls: type) -> None:
+    add_fields(cls, _defaults("optimizer"))
+
+
+@feature.wrap(
+    "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
+    "Check the adapter's options however the config was made.",
+    retire=RETIRE,
+)
+def check_config(original: Callable, self: Any) -> None:
+    raise_problems([text for f in FEATURES for check in f.config_checks for text in check(self)])
+    original(self)

@@ -1,0 +1,74 @@
+"""Where an NPU differs from a GPU in more than name."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindspeed_adapter.patches.feature import ON_NPU, Feature
+
+feature = Feature("ascend")
+
+
+@feature.check_config
+def refuse_float64(config: Any) -> Iterator[str]:
+    if ON_NPU.holds() and config.moe_router_dtype == "fp64":
+        yield "--moe-router-dtype fp64: an NPU would compute it in fp32. Use fp32."
+
+
+@feature.wrap(
+    "torch:distributed.all_reduce",
+    "Megatron's float64 clocks and counters stay on the host, and HCCL cannot reduce them.",
+    retire="HCCL reduces float64 on every chip.",
+    when=ON_NPU,
+)
+def reduce_float64_on_host(
+    original: Callable, tensor: Any, op: Any = None, group: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    import torch
+
+    from mindspeed_adapter.parallel.float64 import all_reduce_float64
+
+    op = torch.distributed.ReduceOp.SUM if op is None else op
+    is_host_double = tensor.dtype == torch.float64 and tensor.device.type == "cpu"
+    if is_host_double and "gloo" not in torch.distributed.get_backend(group):
+        return all_reduce_float64(tensor, op, group)
+    return original(tensor, op, group, *args, **kwargs)
+
+
+@feature.replace(
+    "megatron.core.optimizer.grad_scaler:MegatronGradScaler.inv_scale",
+    "It goes through float64. The fp32 reciprocal is the same number.",
+    retire="Megatron drops the cast.",
+    when=ON_NPU,
+)
+def invert_scale_in_fp32(self: Any) -> Any:
+    return self.scale.reciprocal()
+
+
+@feature.wrap(
+    "megatron.core.transformer.module",
+    "It recognises tensors to cast by their CPU and CUDA classes, and would skip an NPU's.",
+    retire="Megatron compares dtypes.",
+    when=ON_NPU,
+    runs="import",
+)
+def recognise_npu_tensors(module: Any) -> None:
+    from mindspeed_adapter import platforms
+
+    npu = platforms.current().runtime
+    module._FLOAT_TYPES += (npu.FloatTensor,)
+    module._HALF_TYPES += (npu.HalfTensor,)
+    module._BF16_TYPES += (npu.BFloat16Tensor,)
+
+
+@feature.wrap(
+    "megatron.training.dist_signal_handler:get_device",
+    "`--exit-signal-handler` raises on any backend but NCCL and gloo.",
+    retire="Megatron asks the backend for its device.",
+    when=ON_NPU,
+)
+def signal_over_hccl(original: Callable, local_rank: int | None = None) -> Any:
+    import torch
+
+    if torch.distributed.get_backend() == "gloo":
+        return original(local_rank)
+    return torch.device("npu", local_rank)

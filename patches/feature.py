@@ -1,0 +1,116 @@
+"""A feature: its flags, its checks and its patches, held as data."""
+
+import sys
+from argparse import BooleanOptionalAction, Namespace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mindspeed_adapter import platforms
+from mindspeed_adapter.patching.patch import Condition, Kind, Moment, Patch
+
+Status = Literal["implemented", "alias", "no-effect", "refused"]
+Config = Literal["model", "optimizer"]
+Check = Callable[[Any], Iterable[str]]
+
+ON_CPU = Condition("cpu", lambda: platforms.current().name == "cpu")
+ON_NPU = Condition("npu", lambda: platforms.current().name == "npu")
+OFF_CUDA = Condition("npu, cpu", lambda: platforms.current().name != "cuda")
+# Megatron has tried to import these by the time that any of its modules is patched.
+WITHOUT_TE = Condition("no Transformer Engine", lambda: not sys.modules.get("transformer_engine"))
+WITHOUT_TE_OR_APEX = Condition(
+    "no Transformer Engine or Apex", lambda: WITHOUT_TE.holds() and not sys.modules.get("apex")
+)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A launch flag. `parsing` holds argparse's keywords, and is None for upstream's own flags.
+
+    With `config`, it is also a field of `TransformerConfig` or `OptimizerConfig`.
+    """
+
+    name: str
+    status: Status
+    note: str
+    parsing: dict[str, Any] | None = None
+    config: Config | None = None
+
+    @property
+    def dest(self) -> str:
+        return (self.parsing or {}).get("dest", self.name[2:].replace("-", "_"))
+
+    @property
+    def default(self) -> Any:
+        parsing = self.parsing or {}
+        return parsing.get("default", False if parsing.get("action") == "store_true" else None)
+
+
+@dataclass(eq=False)
+class Feature:
+    name: str
+    flags: list[Flag] = field(default_factory=list)
+    patches: list[Patch] = field(default_factory=list)
+    translators: list[Callable[[Namespace], None]] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    config_checks: list[Check] = field(default_factory=list)
+
+    def flag(
+        self,
+        name: str,
+        note: str,
+        *,
+        status: Status = "implemented",
+        config: Config | None = None,
+        **parsing: Any,
+    ) -> None:
+        """Add a flag to Megatron's parser. With no argparse keywords, describe one of its own."""
+        self.flags.append(Flag(name, status, note, parsing or None, config))
+
+    def switch(self, name: str, note: str, *, config: Config) -> None:
+        """Add a flag that is on by default, and its `--no-` form."""
+        self.flag(name, note, config=config, action=BooleanOptionalAction, default=True)
+
+    def translate[F: Callable[[Namespace], None]](self, function: F) -> F:
+        """Rewrite the parsed arguments before Megatron validates them."""
+        self.translators.append(function)
+        return function
+
+    def check[F: Check](self, function: F) -> F:
+        """Yield problems with the translated arguments, each with its remedy."""
+        self.checks.append(function)
+        return function
+
+    def check_config[F: Check](self, function: F) -> F:
+        """Yield problems with a `TransformerConfig`, however it was made."""
+        self.config_checks.append(function)
+        return function
+
+    def wrap[F: Callable](
+        self,
+        target: str,
+        reason: str,
+        *,
+        retire: str,
+        when: Condition | None = None,
+        runs: Moment = "call",
+        kind: Kind = "wrap",
+    ) -> Callable[[F], F]:
+        """Declare a patch. `retire` is the upstream change that would make it needless."""
+
+        def decorate(function: F) -> F:
+            patch = Patch(target, kind, function, self.name, reason, retire, when, runs)
+            self.patches.append(patch)
+            return function
+
+        return decorate
+
+    def replace[F: Callable](self, target: str, reason: str, **options: Any) -> Callable[[F], F]:
+        return self.wrap(target, reason, kind="replace", **options)
+
+
+FEATURES: list[Feature] = []
+
+
+def all_flags() -> list[Flag]:
+    return [flag for feature in FEATURES for flag in feature.flags]

@@ -1,0 +1,84 @@
+"""Parallel layouts and specs that cannot work are refused by flag name."""
+
+import importlib
+from argparse import Namespace
+from collections.abc import Iterator
+
+from mindspeed_adapter.patches.feature import Feature
+
+feature = Feature("layout")
+
+TP, PP, CP = (
+    "--tensor-model-parallel-size",
+    "--pipeline-model-parallel-size",
+    "--context-parallel-size",
+)
+
+
+@feature.check
+def check_layout(args: Namespace) -> Iterator[str]:
+    tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    cp = args.context_parallel_size
+    if min(tp, pp, cp) < 1:
+        yield f"{TP}, {PP} and {CP} must be at least 1."
+        return
+    replica = tp * pp * cp
+    if args.world_size % replica:
+        yield (
+            f"{TP} {tp} x {PP} {pp} x {CP} {cp} needs a multiple of {replica} ranks, but the "
+            f"world size is {args.world_size}. Launch more ranks, or lower those sizes."
+        )
+    elif args.micro_batch_size and not args.decrease_batch_size_if_needed:
+        dp = args.world_size // replica
+        by = f"--micro-batch-size {args.micro_batch_size} x {dp} data-parallel ranks"
+        yield from _divides(args, "global_batch_size", args.micro_batch_size * dp, by)
+
+    for name in ("num_attention_heads", "ffn_hidden_size", "padded_vocab_size"):
+        yield from _divides(args, name, tp, f"{TP} {tp}")
+    if args.sequence_parallel:
+        yield from _divides(args, "seq_length", tp, f"{TP} {tp} under --sequence-parallel")
+    groups = args.num_query_groups
+    if args.group_query_attention and groups:
+        yield from _divides(args, "num_attention_heads", groups, f"--num-query-groups {groups}")
+        if tp % groups:  # Upstream lets several ranks share one group.
+            yield from _divides(args, "num_query_groups", tp, f"{TP} {tp}")
+    is_uneven = (
+        args.decoder_first_pipeline_num_layers is not None
+        or args.decoder_last_pipeline_num_layers is not None
+        or args.pipeline_model_parallel_layout
+        or args.hybrid_layer_pattern
+        or args.account_for_embedding_in_pipeline_split
+        or args.account_for_loss_in_pipeline_split
+    )
+    if not is_uneven:
+        yield from _divides(args, "num_layers", pp, f"{PP} {pp}")
+
+
+def _divides(args: Namespace, name: str, divisor: int, by: str) -> Iterator[str]:
+    value = getattr(args, name)
+    if value and value % divisor:
+        below = value - value % divisor
+        nearest = f"{below} or {below + divisor}" if below else divisor
+        yield (
+            f"--{name.replace('_', '-')} {value} is not a multiple of {by}. "
+            f"Use {nearest}, or change the layout."
+        )
+
+
+@feature.check
+def check_spec(args: Namespace) -> Iterator[str]:
+    """Upstream only logs a spec that fails to import, and then trains its default layers."""
+    if args.spec is None:
+        return
+    example = "For a Llama, pass --spec mindspeed_adapter.specs.llama_spec layer_spec."
+    given = f"--spec {' '.join(args.spec)}"
+    if len(args.spec) != 2 or not all(part.isidentifier() for part in args.spec[0].split(".")):
+        yield f"{given}: it takes a module and a name in it. {example}"
+        return
+    try:
+        module = importlib.import_module(args.spec[0])
+    except ImportError as error:
+        yield f"{given}: the module does not import ({error}). {example}"
+        return
+    if getattr(module, args.spec[1], None) is None:
+        yield f"{given}: the module has no {args.spec[1]}. {example}"

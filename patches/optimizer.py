@@ -1,0 +1,66 @@
+"""Fused AdamW and gradient clipping."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("optimizer")
+
+RETIRE = "Megatron's fallback is torch's fused AdamW, and it can resume."
+
+feature.switch("--use-fused-adamw", "Fused AdamW.", config="optimizer")
+
+
+@feature.wrap(
+    "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
+    "Without Transformer Engine or Apex, Adam is not fused and stores its step differently.",
+    retire=RETIRE,
+    when=WITHOUT_TE_OR_APEX,
+)
+def use_fused_adam(original: Callable, config: Any, *args: Any, **kwargs: Any) -> Any:
+    import megatron.core.optimizer as upstream
+
+    from mindspeed_adapter.optim.adam import FusedAdam
+
+    adam = partial(FusedAdam, use_kernel=config.use_fused_adamw)
+    with swapped(upstream, USING_PYTORCH_OPTIMIZER=False, Adam=adam):
+        return original(config, *args, **kwargs)
+
+
+def keep_step_in_groups(original: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from megatron.core.optimizer import distrib_optimizer
+
+    from mindspeed_adapter.optim.adam import FusedAdam
+
+    is_ours = isinstance(self.optimizer, FusedAdam)
+    with swapped(distrib_optimizer, HAVE_APEX_OR_TE=is_ours, USING_APEX_OPTIMIZER=is_ours):
+        return original(self, *args, **kwargs)
+
+
+for _method in ("state_dict", "load_state_dict"):
+    feature.wrap(
+        f"megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.{_method}",
+        "The fused Adam keeps its step as Apex's does. The path for torch's Adam cannot resume.",
+        retire=RETIRE,
+        when=WITHOUT_TE_OR_APEX,
+    )(keep_step_in_groups)
+
+
+@feature.replace(
+    "megatron.core.utils:local_multi_tensor_l2_norm",
+    "The fallback gradient norm waits for the device once a tensor.",
+    retire="Megatron uses torch's foreach operators.",
+)
+def norm_without_waits(
+    chunk_size: int, noop_flag: Any, tensor_lists: list[list], per_tensor: bool, *args: Any
+) -> tuple[Any, None]:
+    import torch
+
+    tensors = [tensor for tensors in tensor_lists for tensor in tensors if tensor.numel()]
+    if not tensors:
+        return torch.zeros(1, device="cuda"), None
+    norms = torch._foreach_norm([tensor.float() for tensor in tensors])
+    return torch.linalg.vector_norm(torch.stack(norms), dim=0, keepdim=True), None

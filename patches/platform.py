@@ -1,0 +1,162 @@
+"""The places where Megatron itself insists on CUDA."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_adapter import platforms
+from mindspeed_adapter.patches.feature import OFF_CUDA, ON_CPU, Feature
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("platform")
+
+RETIRE = "Megatron uses torch.accelerator."
+
+feature.flag(
+    "--distributed-backend", "`nccl` means HCCL on an NPU, and gloo on the CPU.", status="alias"
+)
+
+
+@feature.wrap(
+    "megatron.training.initialize:initialize_megatron",
+    "It asserts CUDA, and builds no parallel groups unless it counts a device.",
+    retire=RETIRE,
+    when=ON_CPU,
+)
+def start_without_a_device(
+    original: Callable, allow_no_cuda: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    import torch
+
+    with swapped(torch.cuda, device_count=lambda: 1):
+        return original(True, *args, **kwargs)
+
+
+@feature.wrap(
+    "megatron.training.arguments:validate_args",
+    "It asks for the CUDA compute capability, and for CUDA_DEVICE_MAX_CONNECTIONS on old GPUs.",
+    retire=RETIRE,
+    when=OFF_CUDA,
+)
+def skip_gpu_generation_checks(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    import torch
+    from megatron.training import arguments
+
+    newest = 10
+    with (
+        swapped(torch.cuda, get_device_capability=lambda: (newest, 0)),
+        swapped(arguments, get_device_arch_version=lambda: newest),
+    ):
+        return original(*args, **kwargs)
+
+
+@feature.replace(
+    "megatron.training.initialize:_warmup_jit_function",
+    "Nothing is compiled, so there is nothing to warm up.",
+    retire="`--disable-jit-fuser` skips the warm-up.",
+    when=OFF_CUDA,
+)
+def skip_warm_up(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+@feature.wrap(
+    "megatron.core.datasets.utils:compile_helpers",
+    "It runs `make`, but the wheel has the built helper and no Makefile.",
+    retire="Megatron skips a helper that is already built.",
+)
+def use_built_helpers(original: Callable) -> None:
+    if importlib.util.find_spec("megatron.core.datasets.helpers_cpp") is None:
+        original()
+
+
+@feature.replace(
+    "megatron.core.tensor_parallel.random:_set_cuda_rng_state",
+    "It writes to CUDA's generators directly, through names private to torch.cuda.",
+    retire=RETIRE,
+    when=OFF_CUDA,
+)
+def set_platform_rng_state(new_state: Any, device: Any = -1, graph_safe: bool = False) -> None:
+    platforms.current().runtime.set_rng_state(new_state)
+
+
+@feature.wrap(
+    "megatron.training.datasets.data_samplers:build_pretraining_data_loader",
+    "On the CPU a loader draws from dropout's generator, and only some tensor-parallel ranks have "
+    "a loader, so their dropout masks would differ.",
+    retire="Megatron gives its loaders a generator.",
+    when=ON_CPU,
+)
+def keep_loader_off_model_rng(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    loader = original(*args, **kwargs)
+    if isinstance(loader, torch.utils.data.DataLoader):
+        loader.generator = torch.Generator().manual_seed(torch.initial_seed())
+        loader.pin_memory = False
+    return loader
+
+
+@feature.wrap(
+    "megatron.core.transformer.module:Float16Module.__init__",
+    "Half-precision matrix products are many times slower than fp32 on most CPUs.",
+    retire="torch's CPU kernels are as fast in half precision.",
+    when=ON_CPU,
+)
+def widen_half_products(original: Callable, *args: Any, **kwargs: Any) -> None:
+    from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
+
+    compute_half_products_in_fp32()
+    original(*args, **kwargs)
+
+
+def report_cuda_types(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    real = torch.Tensor.type
+
+    def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = real(tensor, *args, **kwargs)
+        return f"torch.cuda.{found.rpartition('.')[2]}" if isinstance(found, str) else found
+
+    with swapped(torch.Tensor, type=cuda_type):
+        return original(*args, **kwargs)
+
+
+for _target in (
+    "megatron.core.optimizer.optimizer:Float16OptimizerWithFloat16Params.__init__",
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
+    "megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32",
+):
+    feature.wrap(
+        _target,
+        "It compares `Tensor.type()` with `torch.cuda.*` strings.",
+        retire="Megatron compares dtypes.",
+        when=OFF_CUDA,
+    )(report_cuda_types)
+
+
+@feature.replace(
+    "megatron.core.parallel_state:get_nccl_options",
+    "Group options are NCCL's. HCCL takes an `hccl_config` table, and gloo takes none.",
+    retire="Megatron asks the backend for its options.",
+    when=OFF_CUDA,
+)
+def platform_group_options(pg_name: str, nccl_comm_cfgs: dict[str, dict]) -> Any:
+    if pg_name not in nccl_comm_cfgs or platforms.current().name == "cpu":
+        return None
+    from mindspeed_adapter.platforms import npu
+
+    return npu.group_options(pg_name, nccl_comm_cfgs[pg_name])
+
+
+feature.flag(
+    "--nccl-communicator-config-path",
+    "On an NPU, each group's `hccl_*` keys (such as `hccl_buffer_size`) go to HCCL, and NCCL's "
+    "keys are refused. No effect on the CPU.",
+)
+feature.flag(
+    "--high-priority-stream-groups",
+    "HCCL and gloo have no stream priorities.",
+    status="no-effect",
+)

@@ -1,0 +1,107 @@
+"""Upstream flags that cannot work here are refused, all at once, with the reason."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mindspeed_adapter.patches.feature import OFF_CUDA, WITHOUT_TE, Feature
+from mindspeed_adapter.patching.patch import Condition
+
+feature = Feature("unsupported")
+
+NEEDS_TE = "It needs Transformer Engine, which runs only on CUDA."
+NEEDS_CUDA = "It needs CUDA or NCCL."
+NO_PACKING = (
+    "The adapter's attention has no packed sequences. "
+    "Use --reset-attention-mask to keep documents apart."
+)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`flag` is refused when `is_set` holds for the argument, or config field, named `dest`."""
+
+    flag: str
+    reason: str
+    when: Condition
+    dest: str | None = None
+    is_set: Callable[[Any], Any] = bool
+
+
+REFUSALS = [
+    *(
+        Refusal(flag, NEEDS_TE, WITHOUT_TE)
+        for flag in (
+            "--cpu-offloading-num-layers",
+            "--defer-embedding-wgrad-compute",
+            "--delay-wgrad-compute",
+            "--fine-grained-activation-offloading",
+            "--fused-residual-rmsnorm",
+            "--log-max-attention-logit",
+            "--mla-down-proj-fusion",
+            "--moe-permute-fusion",
+            "--moe-router-fusion",
+            "--multi-latent-attention",
+            "--optimizer-cpu-offload",
+            "--overlap-moe-expert-parallel-comm",
+            "--qk-clip",
+            "--symmetric-ar-type",
+            "--te-rng-tracker",
+            "--tp-comm-overlap",
+            "--use-precision-aware-optimizer",
+            "--use-te-activation-func",
+            "--use-transformer-engine-op-fuser",
+        )
+    ),
+    Refusal("--fp8-format", NEEDS_TE, WITHOUT_TE, "fp8"),
+    Refusal("--fp4-format", NEEDS_TE, WITHOUT_TE, "fp4"),
+    Refusal("--context-parallel-size above 1", NEEDS_TE, WITHOUT_TE, is_set=lambda n: n > 1),
+    Refusal("--sft", NO_PACKING, WITHOUT_TE),
+    Refusal("--dataloader-inter-document-masking", NO_PACKING, WITHOUT_TE),
+    *(
+        Refusal(flag, NEEDS_CUDA, OFF_CUDA)
+        for flag in (
+            "--batch-invariant-mode",
+            "--enable-cuda-graph",
+            "--external-cuda-graph",
+            "--flash-decode",
+            "--gpu-sniff-test-interval",
+            "--inprocess-restart",
+            "--log-device-memory-used",
+            "--log-energy",
+            "--log-straggler",
+            "--moe-enable-deepep",
+            "--moe-paged-stash",
+            "--nvtx-ranges",
+            "--optimizer-cuda-graph",
+            "--profile",
+            "--record-memory-history",
+            "--use-megatron-fsdp",
+            "--use-sharp",
+            "--use-torch-fsdp2",
+        )
+    ),
+    Refusal("--use-nccl-ub", NEEDS_CUDA, OFF_CUDA, "nccl_ub"),
+    Refusal("--cuda-graph-impl", NEEDS_CUDA, OFF_CUDA, is_set=lambda impl: impl != "none"),
+    *(
+        Refusal(f"{flag} {value}", NEEDS_CUDA, OFF_CUDA, is_set=value.__eq__)
+        for flag, value in (
+            ("--moe-token-dispatcher-type", "flex"),
+            ("--pipeline-model-parallel-comm-backend", "ucc"),
+            ("--transformer-impl", "inference_optimized"),
+        )
+    ),
+]
+
+for _refusal in REFUSALS:
+    feature.flag(_refusal.flag, _refusal.reason, status="refused")
+
+
+@feature.check
+@feature.check_config
+def refuse(settings: Any) -> Iterator[str]:
+    for refusal in REFUSALS:
+        dest = refusal.dest or refusal.flag.split()[0][2:].replace("-", "_")
+        value = getattr(settings, dest, None)
+        if value is not None and refusal.is_set(value) and refusal.when.holds():
+            yield f"{refusal.flag} is not supported here. {refusal.reason} Remove the flag."

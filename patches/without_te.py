@@ -1,0 +1,93 @@
+"""Megatron's defaults work without Transformer Engine and Apex."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_adapter.patches.feature import WITHOUT_TE, WITHOUT_TE_OR_APEX, Feature
+
+feature = Feature("without-te")
+
+SPECS = "megatron.core.models.gpt.gpt_layer_specs"
+RETIRE = "Megatron falls back to its local layers."
+
+feature.flag(
+    "--transformer-impl",
+    "Without Transformer Engine, `transformer_engine` builds the same layers as `local`.",
+    status="alias",
+)
+for _flag, _note in {
+    "--no-gradient-accumulation-fusion": "Without Apex, a weight's gradient is always computed "
+    "first and then added to the main gradient.",
+    "--no-masked-softmax-fusion": "Flash attention has no separate softmax.",
+    "--no-persist-layer-norm": "It chooses between two of Apex's kernels.",
+    "--no-bias-dropout-fusion": "Nothing is compiled, so both forms run the same code.",
+    "--disable-jit-fuser": "Nothing is compiled.",
+    "--moe-grouped-gemm": "Experts run one after another, as in Megatron's local layers.",
+}.items():
+    feature.flag(_flag, _note, status="no-effect")
+
+
+@feature.wrap(
+    "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
+    "Fusions that are on by default raise when their CUDA extensions are missing.",
+    retire=RETIRE,
+)
+def drop_missing_fusions(original: Callable, self: Any) -> None:
+    if WITHOUT_TE.holds():
+        self.apply_rope_fusion = False  # `use_fused_rotary_pos_emb` takes its place.
+    if WITHOUT_TE_OR_APEX.holds():
+        self.gradient_accumulation_fusion = False
+        self.masked_softmax_fusion = False
+    original(self)
+
+
+@feature.replace(
+    f"{SPECS}:get_gpt_layer_with_transformer_engine_submodules",
+    "`--transformer-impl transformer_engine` builds the local layers, with the fused operators.",
+    retire=RETIRE,
+    when=WITHOUT_TE,
+)
+def local_submodules(
+    num_experts: int | None = None,
+    moe_grouped_gemm: bool | None = False,
+    qk_layernorm: bool | None = False,
+    multi_latent_attention: bool | None = False,
+    fp8: str | None = None,
+    qk_l2_norm: bool | None = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+
+    return get_gpt_layer_local_submodules(
+        num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, qk_l2_norm=qk_l2_norm
+    )
+
+
+@feature.wrap(
+    f"{SPECS}:get_gpt_decoder_block_spec",
+    "Its final norm is Transformer Engine's.",
+    retire=RETIRE,
+    when=WITHOUT_TE,
+)
+def local_block_spec(
+    original: Callable, config: Any, use_transformer_engine: bool, *args: Any, **kwargs: Any
+) -> Any:
+    return original(config, False, *args, **kwargs)
+
+
+@feature.wrap(
+    f"{SPECS}:get_gpt_mtp_block_spec",
+    "Its norms and projection are Transformer Engine's.",
+    retire=RETIRE,
+    when=WITHOUT_TE,
+)
+def local_mtp_spec(
+    original: Callable,
+    config: Any,
+    spec: Any,
+    use_transformer_engine: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    return original(config, spec, False, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Values for `--spec MODULE layer_spec`."""

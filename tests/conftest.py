@@ -1,0 +1,48 @@
+import json
+import os
+from pathlib import Path
+
+# Before torch loads. The suite runs on the CPU, over loopback, whatever the machine has.
+os.environ["MINDSPEED_ADAPTER_PLATFORM"] = "cpu"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+
+import pytest
+from hypothesis import settings
+
+from mindspeed_adapter import cli
+from tests.support.tokenizers import sample_text, train_sentencepiece
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A folder with `tokenizer.model`, `text.jsonl`, and that text prepared as `text_text_document`."""
+    folder = tmp_path_factory.mktemp("corpus")
+    train_sentencepiece(folder).rename(folder / "tokenizer.model")
+    lines = [json.dumps({"text": text}) for text in sample_text()]
+    (folder / "text.jsonl").write_text("\n".join(lines))
+    flags = ["--input", folder / "text.jsonl", "--output-prefix", folder / "text", "--append-eod"]
+    flags += [
+        "--tokenizer-type",
+        "Llama2Tokenizer",
+        "--tokenizer-model",
+        folder / "tokenizer.model",
+    ]
+    assert cli.main(["preprocess", *map(str, flags)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data_flags(corpus):
+    """Flags that train on `corpus`."""
+    tokenizer = [
+        "--tokenizer-type",
+        "Llama2Tokenizer",
+        "--tokenizer-model",
+        corpus / "tokenizer.model",
+    ]
+    return [*tokenizer, "--data-path", corpus / "text_text_document", "--split", "90,10,0"]

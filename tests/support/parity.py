@@ -1,0 +1,197 @@
+"""Three steps of Megatron's own training loop, held to a transformers model.
+
+`reference` trains the transformers model. `errors` trains ours from the same weights on the same
+tokens under some layout, and measures the distance. Nothing here uses the product's converter.
+"""
+
+import re
+import sys
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from mindspeed_adapter.patching import wrap
+from tests.support.ranks import run_ranks
+from tests.support.training import words
+
+STEPS, MICRO_BATCH, GLOBAL_BATCH = 3, 2, 8
+LR, DECAY, CLIP, BETAS = 1e-3, 0.1, 0.5, (0.9, 0.95)
+# Adam divides by |g| + eps. With the usual 1e-8 it would turn rounding noise into whole steps.
+EPS = 1e-5
+FP32 = {"loss": 1e-5, "gradient": 2e-5, "weight": 1e-5}
+
+TRAINING = f"""
+    --micro-batch-size {MICRO_BATCH} --global-batch-size {GLOBAL_BATCH} --train-iters {STEPS}
+    --lr {LR} --lr-decay-style constant --weight-decay {DECAY} --clip-grad {CLIP}
+    --adam-beta1 {BETAS[0]} --adam-beta2 {BETAS[1]} --adam-eps {EPS}
+    --attention-dropout 0 --hidden-dropout 0 --eval-iters 0 --eval-interval 1000 --log-interval 1
+    --num-workers 0 --no-one-logger --tokenizer-type NullTokenizer --make-vocab-size-divisible-by 1
+"""
+
+
+@dataclass
+class Reference:
+    """Tensors are whole, under Megatron's names with global layer numbers."""
+
+    flags: str
+    samples: list[dict]
+    initial: dict
+    losses: torch.Tensor  # [steps * global batch, S]
+    gradients: list[dict]
+    final: dict
+
+
+def make_samples(vocab, length):
+    """Random tokens, under loss masks that weigh the samples unevenly."""
+    generator = torch.Generator().manual_seed(0)
+    samples = []
+    for index in range(STEPS * GLOBAL_BATCH):
+        text = torch.randint(vocab, (length + 1,), generator=generator)
+        mask = torch.rand(length, generator=generator) < 0.3 + 0.2 * (index % 4)
+        mask[-1] = True
+        sample = {"tokens": text[:-1], "labels": text[1:], "position_ids": torch.arange(length)}
+        samples.append(sample | {"loss_mask": mask.float()})
+    return samples
+
+
+def reference(model, to_megatron, flags, length):
+    """Train `model`. `to_megatron(tensors)` renames and fuses a dict keyed like its parameters."""
+    torch.manual_seed(0)
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        # Norm weights of exactly 1 and biases of 0 would hide mistakes.
+        torch.nn.init.normal_(parameter, mean=float("norm" in name and "weight" in name), std=0.1)
+
+    def snapshot(read):
+        return to_megatron({name: read(p).detach().clone() for name, p in parameters.items()})
+
+    groups = [
+        {"params": [p for p in parameters.values() if p.dim() > 1], "weight_decay": DECAY},
+        {"params": [p for p in parameters.values() if p.dim() == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LR, betas=BETAS, eps=EPS, foreach=False)
+    samples = make_samples(model.config.vocab_size, length)
+    initial, losses, gradients = snapshot(lambda p: p), [], []
+    for start in range(0, len(samples), MICRO_BATCH):
+        batch = torch.utils.data.default_collate(samples[start : start + MICRO_BATCH])
+        logits = model(batch["tokens"]).logits
+        losses.append(F.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none"))
+        mean = (losses[-1] * batch["loss_mask"]).sum() / batch["loss_mask"].sum()
+        (mean * MICRO_BATCH / GLOBAL_BATCH).backward()
+        if (start + MICRO_BATCH) % GLOBAL_BATCH == 0:
+            gradients.append(snapshot(lambda p: p.grad))
+            torch.nn.utils.clip_grad_norm_(parameters.values(), CLIP)
+            optimizer.step()
+            optimizer.zero_grad()
+    flags += f" --seq-length {length} --padded-vocab-size {model.config.vocab_size}"
+    flags += f" --vocab-size {model.config.vocab_size}"
+    return Reference(
+        flags, samples, initial, torch.cat(losses).detach(), gradients, snapshot(lambda p: p)
+    )
+
+
+def errors(expected, world_size, *flags, prepare=None):
+    """The worst error of any rank: per-token `loss` and final `weight` as absolute differences,
+    and `gradient` relative to its tensor's largest entry. `prepare` runs first on each rank.
+    """
+    results = run_ranks(world_size, train_and_compare, expected, words(*flags), prepare).results
+    assert {name for _, names in results for name in names} == expected.final.keys()
+    return {kind: max(found[kind] for found, _ in results if kind in found) for kind in FP32}
+
+
+def assert_parity(expected, world_size, *flags, bounds=FP32, prepare=None):
+    found = errors(expected, world_size, *flags, prepare=prepare)
+    assert all(found[kind][0] <= bounds[kind] for kind in bounds), found
+
+
+def train_and_compare(expected, flags, prepare=None):
+    """On one rank. Returns {kind: (error, where)}, and the names of the rank's parameters."""
+    from megatron.core import mpu
+    from megatron.training.arguments import parse_and_validate_args
+
+    from mindspeed_adapter.training import gpt
+
+    if prepare is not None:
+        prepare()
+    worst, parameters, losses = {}, {}, []
+
+    def note(kind, where, difference, scale=1.0):
+        if difference.numel():
+            error = difference.abs().max().nan_to_num(torch.inf).item() / scale
+            worst[kind] = max(worst.get(kind, (0.0, "")), (error, where))
+
+    @wrap("megatron.training.training:setup_model_and_optimizer", reason="Same start, and a probe.")
+    def start_from_reference(original, *args, **kwargs):
+        chunks, optimizer, scheduler = original(*args, **kwargs)
+        parameters.update(named_globally(chunks))
+        for (name, _), parameter in parameters.items():
+            parameter.data.copy_(local_part(expected.initial[name], parameter))
+        optimizer.reload_model_params()
+        step, gradients = optimizer.step, iter(expected.gradients)
+
+        def compare_and_step():
+            wanted, scale = next(gradients), optimizer.get_loss_scale()
+            for (name, _), parameter in parameters.items():
+                difference = parameter.main_grad / scale - local_part(wanted[name], parameter)
+                owned = difference.flatten()[reduced_range(optimizer, parameter)]
+                note("gradient", name, owned, wanted[name].abs().max().item())
+            return step()
+
+        optimizer.step = compare_and_step
+        return chunks, optimizer, scheduler
+
+    @wrap("mindspeed_adapter.training.gpt:masked_loss", reason="A probe.")
+    def record(original, *args):
+        losses.append(args[-1].detach().float().clone())
+        return original(*args)
+
+    sys.argv = ["parity", *words(TRAINING, expected.flags, flags)]
+    gpt.train(
+        parse_and_validate_args(), lambda sizes, vp_stage=None: (expected.samples, None, None)
+    )
+
+    for (name, _), parameter in parameters.items():
+        note("weight", name, parameter.data - local_part(expected.final[name], parameter))
+    if losses:
+        batches = expected.losses.unflatten(
+            0, (-1, mpu.get_data_parallel_world_size(), MICRO_BATCH)
+        )
+        note("loss", "per token", torch.stack(losses) - batches[:, mpu.get_data_parallel_rank()])
+    return worst, [name for name, _ in parameters]
+
+
+def named_globally(chunks):
+    """Yield ((name, chunk), parameter), with layers numbered over the whole model."""
+    from megatron.core.utils import unwrap_model
+
+    for index, model in enumerate(unwrap_model(chunks)):
+        for name, parameter in model.named_parameters():
+            if layer := re.match(r"decoder\.layers\.(\d+)(.*)", name):
+                number = model.decoder.layers[int(layer[1])].layer_number - 1
+                name = f"decoder.layers.{number}{layer[2]}"
+            elif name == "output_layer.weight" and model.share_embeddings_and_output_weights:
+                name = "embedding.word_embeddings.weight"
+            yield (name, index), parameter
+
+
+def local_part(whole, parameter):
+    """This tensor-parallel rank's slice. With a stride, each component is cut by itself."""
+    from megatron.core import mpu
+
+    if whole.shape == parameter.shape:
+        return whole
+    size, rank = mpu.get_tensor_model_parallel_world_size(), mpu.get_tensor_model_parallel_rank()
+    pieces = whole.chunk(size * parameter.partition_stride, parameter.partition_dim)
+    return torch.cat(pieces[rank::size], parameter.partition_dim)
+
+
+def reduced_range(optimizer, parameter):
+    """The distributed optimizer reduces only the part of a gradient that this rank updates."""
+    if not optimizer.config.use_distributed_optimizer:
+        return slice(None)
+    for each in getattr(optimizer, "chained_optimizers", [optimizer]):
+        if parameter in each.model_param_gbuf_map:
+            owned = each._get_model_param_range_map(parameter)["param"]
+            return slice(owned.start, owned.end)
+    return slice(0)
