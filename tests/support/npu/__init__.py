@@ -6,7 +6,7 @@ Each changes its process for good, so call one, once, in a `Worker` or another f
 """
 
 from tests.support.npu.counting import count_operators
-from tests.support.npu.cpu_lane import load_cpu_kernels
+from tests.support.npu.cpu_lane import enter_lane, load_cpu_kernels
 from tests.support.npu.kernels.registry import LimitError, calls
 from tests.support.npu.pretend import fake_npu, load_pretend_device
 from tests.support.npu.wheel import prepare
@@ -17,6 +17,7 @@ __all__ = [
     "Worker",
     "calls",
     "count_operators",
+    "enter_lane",
     "fake_npu",
     "load_cpu_kernels",
     "load_pretend_device",

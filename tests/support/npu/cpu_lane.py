@@ -6,6 +6,7 @@ from types import ModuleType
 from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 from torch.utils.checkpoint import DefaultDeviceType
 
+from mindspeed_adapter.ops import dispatch
 from tests.support.npu.kernels import registry
 from tests.support.npu.loader import import_torch_npu
 
@@ -16,6 +17,12 @@ def load_cpu_kernels() -> ModuleType:
     registry.install()
     _avoid_device_initialisation()
     return torch_npu
+
+
+def enter_lane() -> None:
+    """From here on, the adapter's operators take their NPU branches on CPU tensors."""
+    load_cpu_kernels()
+    dispatch.KERNEL_DEVICE = "cpu"
 
 
 def _avoid_device_initialisation() -> None:

@@ -1,0 +1,62 @@
+"""The dense shape: step time, bytes kept for backward, and operator calls, against two peers."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from benchmarks.harness import (
+    MegatronTrainer,
+    Remote,
+    Trainer,
+    TransformersTrainer,
+    median_step_seconds,
+)
+from mindspeed_adapter import platforms
+from mindspeed_adapter.patches import STOCK_VARIABLE
+from tests.support.npu import count_operators, enter_lane
+
+CHEAP = {"recompute_norm": True, "recompute_activation_function": True, "loss_chunk_size": 512}
+MIB = 2**20
+
+
+def count_calls(trainer: Trainer) -> int:
+    """Dispatches other than views, in forward and backward of the model alone."""
+    if isinstance(trainer, MegatronTrainer):
+        # A new model: the trainer's own has the hooks that add into the gradient buffer.
+        trainer.model = trainer.build_model()
+        if platforms.current().name == "cpu":
+            enter_lane()
+    trainer.loss(trainer.text(64)).backward()  # Builds the tables that later steps reuse.
+    trainer.model.zero_grad()
+    text = trainer.text()
+    with count_operators(views=False) as counts:
+        trainer.loss(text).backward()
+    return counts.total()
+
+
+def measure() -> list[dict[str, Any]]:
+    with ExitStack() as stack:
+        trainers = {
+            "transformers": Remote(TransformersTrainer),
+            "stock Megatron": Remote(MegatronTrainer, {STOCK_VARIABLE: "1"}),
+            "adapter": Remote(MegatronTrainer),
+            "adapter, cheap recomputation": Remote(partial(MegatronTrainer, **CHEAP)),
+        }
+        for trainer in trainers.values():
+            stack.enter_context(trainer)
+        seconds = median_step_seconds(trainers)
+        kept = {name: trainer(Trainer.kept_bytes) for name, trainer in trainers.items()}
+        calls = {name: trainer(count_calls) for name, trainer in trainers.items()}
+    return [
+        {
+            "model": name,
+            "step (s)": round(seconds[name], 2),
+            "speed / transformers": round(seconds["transformers"] / seconds[name], 2),
+            "speed / stock": round(seconds["stock Megatron"] / seconds[name], 2),
+            "kept (MiB)": round(kept[name] / MIB, 1),
+            "kept (%)": round(100 * kept[name] / kept["transformers"], 1),
+            "calls": calls[name],
+            "calls (%)": round(100 * calls[name] / calls["transformers"], 1),
+        }
+        for name in trainers
+    ]

@@ -1,0 +1,187 @@
+"""The dense shape as trainers that take one step at a time, and a fair way to time them."""
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.storage import StorageTracker
+from mindspeed_adapter import platforms
+from mindspeed_adapter.platforms.devices import default_device
+
+LAYERS, HIDDEN, MLP, HEADS, GROUPS, VOCAB, LENGTH = 4, 512, 1792, 8, 2, 8192, 2048
+LR, DECAY, CLIP = 1e-4, 0.1, 1.0
+
+
+class Trainer:
+    """A step is forward, backward, gradient clipping and AdamW, on one sample."""
+
+    model: Any
+
+    def loss(self, text: torch.Tensor) -> torch.Tensor:
+        """text: [1, S + 1]. Returns the mean loss."""
+        raise NotImplementedError
+
+    def update(self) -> None:
+        """Clip, step, and clear the gradients."""
+        raise NotImplementedError
+
+    def text(self, length: int = LENGTH) -> torch.Tensor:
+        return torch.randint(VOCAB, (1, length + 1)).to(default_device())
+
+    def step_seconds(self) -> float:
+        text, runtime = self.text(), platforms.current().runtime
+        # On one CPU thread, the process's own time is the wall time less other programs' turns.
+        clock = time.process_time if platforms.current().name == "cpu" else time.perf_counter
+        runtime.synchronize()
+        start = clock()
+        self.loss(text).backward()
+        self.update()
+        runtime.synchronize()
+        return clock() - start
+
+    def kept_bytes(self, length: int = LENGTH) -> int:
+        """What forward leaves allocated, with only the loss in hand."""
+        text = self.text(length)
+        with StorageTracker() as tracker:
+            loss = self.loss(text)
+        kept = tracker.live
+        del loss
+        return kept
+
+
+class TransformersTrainer(Trainer):
+    """As its own `Trainer` would run it: torch's flash attention and fused AdamW."""
+
+    def __init__(self) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        config = LlamaConfig(
+            num_hidden_layers=LAYERS,
+            hidden_size=HIDDEN,
+            intermediate_size=MLP,
+            num_attention_heads=HEADS,
+            num_key_value_heads=GROUPS,
+            vocab_size=VOCAB,
+            use_cache=False,
+        )
+        self.model = LlamaForCausalLM(config).to(default_device())
+        parameters = self.model.parameters()
+        self.optimizer = torch.optim.AdamW(parameters, lr=LR, weight_decay=DECAY, fused=True)
+
+    def loss(self, text: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(self.model(text[:, :-1]).logits[0], text[0, 1:])
+
+    def update(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class MegatronTrainer(Trainer):
+    """`options` go to `TransformerConfig`, and `optimizer_options` to `OptimizerConfig`."""
+
+    def __init__(self, optimizer_options: dict[str, Any] | None = None, **options: Any) -> None:
+        from megatron.core import distributed, optimizer, transformer
+
+        start_megatron()
+        dtype = torch.bfloat16 if options.get("bf16") else torch.float32
+        self.config = transformer.TransformerConfig(
+            num_layers=LAYERS,
+            hidden_size=HIDDEN,
+            ffn_hidden_size=MLP,
+            num_attention_heads=HEADS,
+            num_query_groups=GROUPS,
+            normalization="RMSNorm",
+            activation_func=F.silu,
+            gated_linear_unit=True,
+            add_bias_linear=False,
+            hidden_dropout=0,
+            attention_dropout=0,
+            params_dtype=dtype,
+            **options,
+        )
+        settings = optimizer.OptimizerConfig(
+            lr=LR,
+            weight_decay=DECAY,
+            clip_grad=CLIP,
+            bf16=self.config.bf16,
+            params_dtype=dtype,
+            **optimizer_options or {},
+        )
+        reduction = distributed.DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=settings.use_distributed_optimizer
+        )
+        self.model = distributed.DistributedDataParallel(self.config, reduction, self.build_model())
+        self.optimizer = optimizer.get_megatron_optimizer(settings, [self.model])
+
+    def build_model(self) -> torch.nn.Module:
+        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+        from megatron.core.transformer.module import Float16Module
+
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+        model = GPTModel(self.config, spec, VOCAB, LENGTH, position_embedding_type="rope").cuda()
+        return Float16Module(self.config, model) if self.config.bf16 else model
+
+    def loss(self, text: torch.Tensor) -> torch.Tensor:
+        return self.model(text[:, :-1], None, None, labels=text[:, 1:]).mean()
+
+    def update(self) -> None:
+        self.model.finish_grad_sync()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.model.zero_grad_buffer()
+
+
+def start_megatron() -> None:
+    """One rank, unless the caller has made a process group already."""
+    from megatron.core import parallel_state, tensor_parallel
+
+    if not torch.distributed.is_initialized():
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+    if not parallel_state.is_initialized():
+        parallel_state.initialize_model_parallel()
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+_trainer: Any = None
+
+
+def _build(make: Callable[[], Trainer]) -> None:
+    global _trainer
+    torch.set_num_threads(1)
+    _trainer = make()
+
+
+def _call(function: Callable, *args: Any) -> Any:
+    return function(_trainer, *args)
+
+
+class Remote(ProcessPoolExecutor):
+    """A trainer in a process of its own, so that no contender inherits another's heap."""
+
+    def __init__(self, make: Callable[[], Trainer], environ: dict[str, str] | None = None) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, environ or {}):
+            self.built = self.submit(_build, make)
+
+    def __call__(self, function: Callable, *args: Any) -> Any:
+        """`function(trainer, *args)`, in that process."""
+        self.built.result()
+        return self.submit(_call, function, *args).result()
+
+
+def median_step_seconds(trainers: dict[str, Remote], rounds: int = 5) -> dict[str, float]:
+    """The trainers take turns, so that a slow spell of the machine falls on all of them."""
+    for trainer in trainers.values():
+        trainer(Trainer.step_seconds)  # The warm-up.
+    times = [[each(Trainer.step_seconds) for each in trainers.values()] for _ in range(rounds)]
+    return dict(zip(trainers, map(statistics.median, zip(*times, strict=True)), strict=True))
