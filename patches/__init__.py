@@ -34,6 +34,7 @@ FEATURE_MODULES = (
     "attention",
     "loss",
     "optimizer",
+    "reuse_fp32",
     "recompute",
 )
 

@@ -1,5 +1,6 @@
 """Adam, with the interface and the stored state of Apex's and Transformer Engine's `FusedAdam`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from mindspeed_adapter.ops.adamw import adamw_
+from mindspeed_adapter.optim.masters import split_of
 
 
 class FusedAdam(torch.optim.Adam):
@@ -47,9 +49,21 @@ class FusedAdam(torch.optim.Adam):
             if not self.state[param]:
                 self.state[param]["exp_avg"] = torch.zeros_like(param)
                 self.state[param]["exp_avg_sq"] = torch.zeros_like(param)
-        grads: list[Any] = [param.grad for param in params]
-        exp_avgs = [self.state[param]["exp_avg"] for param in params]
-        exp_avg_sqs = [self.state[param]["exp_avg_sq"] for param in params]
+        whole = []
+        for param in params:
+            row = [param.grad, self.state[param]["exp_avg"], self.state[param]["exp_avg_sq"]]
+            if split := split_of(param):
+                split.update(partial(self._update_piece, group, [each.view(-1) for each in row]))
+            else:
+                whole.append([param, *row])
+        if whole:
+            self._apply(group, *map(list, zip(*whole, strict=True)))
+
+    def _update_piece(self, group: dict, row: list[Tensor], piece: slice, values: Tensor) -> None:
+        self._apply(group, [values], *([each[piece]] for each in row))
+
+    def _apply(self, group: dict[str, Any], *columns: list[Any]) -> None:
+        params, grads, exp_avgs, exp_avg_sqs = columns
         options = {name: group[name] for name in ("lr", "eps", "weight_decay")}
         # The NPU kernel has only the decoupled weight decay.
         if self.use_kernel and self.adam_w_mode:
