@@ -19,9 +19,13 @@ def has_shared_storage() -> bool:
     return not getattr(global_vars._GLOBAL_ARGS, "no_shared_storage", False)
 
 
+def node_name() -> str:
+    return os.environ.get("GROUP_RANK") or socket.gethostname()
+
+
 def is_first_on_node(takes_part: bool = True) -> bool:
     """Whether this is the lowest rank of its node among those that take part. A collective."""
-    node = os.environ.get("GROUP_RANK") or socket.gethostname()
+    node = node_name()
     nodes: list[str | None] = [None] * dist.get_world_size()
     dist.all_gather_object(nodes, node if takes_part else None)
     return takes_part and nodes.index(node) == dist.get_rank()
