@@ -36,6 +36,9 @@ FEATURE_MODULES = (
     "optimizer",
     "reuse_fp32",
     "recompute",
+    "checkpoint_save",
+    "checkpoint_async",
+    "checkpoint_load",
 )
 
 

@@ -14,16 +14,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.serialization import load
 
 from mindspeed_adapter.errors import AdapterError
 
 ALLOWED = {
     "_codecs": {"encode"},
     "_io": {"BytesIO"},
-    "__builtin__": {"bytes", "set"},
+    "__builtin__": {"bytes", "dict", "list", "set"},
     "argparse": {"Namespace"},
-    "builtins": {"bytes", "set"},
-    "collections": {"OrderedDict"},
+    "builtins": {"bytes", "dict", "list", "set"},
+    "collections": {"OrderedDict", "defaultdict"},
     "numpy": {"dtype", "ndarray"},
     "numpy._core.multiarray": {"_reconstruct"},
     "pathlib": {"PosixPath"},
@@ -87,7 +88,7 @@ def load_rank_file(path: str | os.PathLike) -> dict[str, Any]:
     require_whole(path)
     reader = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
     try:
-        state = torch.load(path, "cpu", pickle_module=reader, weights_only=False, mmap=True)
+        state = load(path, "cpu", pickle_module=reader, weights_only=False, mmap=True)
     except Exception as error:  # A damaged pickle can raise anything.
         raise AdapterError(f"The checkpoint file {path} cannot be read: {error}") from error
     if not isinstance(state, dict):

@@ -1,0 +1,107 @@
+"""A checkpoint is written to a hidden folder, and gets its name only once it is whole."""
+
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mindspeed_adapter.checkpoints import folder as folders
+from mindspeed_adapter.checkpoints.together import together
+from mindspeed_adapter.checkpoints.transfer import fetch
+from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
+from mindspeed_adapter.errors import AdapterError
+
+PREFIX = ".saving_"
+FAILURE = (
+    "The checkpoint could not be saved ({}). Earlier checkpoints are intact. "
+    "Check the space and the permissions of the --save folder on every node, and resume."
+)
+
+
+class Draft:
+    """One save into `root`. Making one and publishing it are collectives."""
+
+    def __init__(self, root: Path, iteration: int) -> None:
+        self.root, self.iteration = root, iteration
+        self.final = folders.iteration_folder(root, iteration)
+        self.path = root / f"{PREFIX}{self.final.name}"
+        self.written = self.path / self.final.name
+        self.error: Exception | None = None
+        self.save = torch.save
+        if has_shared_storage():
+            is_first = not dist.is_initialized() or dist.get_rank() == 0
+        else:
+            is_first = is_first_on_node()
+        with together(FAILURE):
+            for abandoned in root.glob(f"{PREFIX}*") if is_first else ():
+                shutil.rmtree(abandoned, ignore_errors=True)
+        # Nodes may share the folder whatever the flag says. Then the one that makes it keeps it.
+        self.is_keeper = False
+        with together(FAILURE), suppress(FileExistsError):
+            if is_first:
+                self.written.mkdir(parents=True)
+                self.is_keeper = True
+        with together(FAILURE):
+            if not self.written.is_dir():
+                raise AdapterError(
+                    f"This node does not see {self.path}, which rank 0 made. If the nodes do not "
+                    "share the --save folder, pass --no-shared-storage."
+                )
+
+    def write_file(self, state: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        """`torch.save`, to the disk. An error waits for `publish`, where every rank learns it."""
+        if not isinstance(path, str | Path):
+            self.save(state, path, *args, **kwargs)
+            return
+        try:
+            with folders.atomic_file(Path(path)) as stream:
+                self.save(state, stream, *args, **kwargs)
+        except Exception as error:
+            self.error = self.error or error
+
+    def publish(self, retain_interval: int | None) -> None:
+        """Name the folder, then move the tracker, then prune: each on all nodes before the next.
+
+        The checkpoint before is deleted unless it is a multiple of `retain_interval`, or that is
+        None. With 0 it is always deleted.
+        """
+        with together(FAILURE):
+            if self.error:
+                raise self.error
+        if not has_shared_storage():
+            fetch(self.written, lambda name: name == ".metadata" or name.endswith(".json"))
+        previous = None
+        with together(FAILURE):
+            if self.is_keeper:
+                self._rename()
+                with suppress(AdapterError):  # A damaged tracker is about to be replaced.
+                    previous = folders.read_tracker(self.root)
+        with together(FAILURE):
+            if self.is_keeper:
+                folders.write_tracker(self.root, self.iteration)
+                shutil.rmtree(self.path, ignore_errors=True)
+        if previous is not None and retain_interval is not None:
+            self._prune(previous, retain_interval)
+
+    def _rename(self) -> None:
+        for path in (*self.written.rglob("*"), self.written):
+            folders.sync(path)
+        old = folders.set_aside(self.final)
+        if self.final.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            self.final.rename(old)
+        self.written.rename(self.final)
+        folders.sync(self.root)
+        if old.exists():
+            old.rename(self.path / "old")
+
+    def _prune(self, previous: int, retain_interval: int) -> None:
+        old = folders.iteration_folder(self.root, previous)
+        is_retained = retain_interval and previous % retain_interval == 0
+        if previous > 0 and old != self.final and not is_retained and not old.is_symlink():
+            print(f"  deleting the checkpoint {old}", flush=True)
+            threading.Thread(target=shutil.rmtree, args=(old, True)).start()

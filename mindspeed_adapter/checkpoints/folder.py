@@ -1,0 +1,66 @@
+"""A checkpoint folder: a tracker file, and the iteration folders that it may name."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from mindspeed_adapter.errors import AdapterError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = -1  # Stands for the iteration of a `release` checkpoint.
+
+
+def iteration_folder(root: Path, iteration: int) -> Path:
+    return root / ("release" if iteration == RELEASE else f"iter_{iteration:07d}")
+
+
+def set_aside(folder: Path) -> Path:
+    """Where an iteration folder waits while a new one takes its name."""
+    return folder.with_name(f".replaced_{folder.name}")
+
+
+def read_tracker(root: Path) -> int | None:
+    """The iteration that the tracker names, or None without a tracker."""
+    path = root / TRACKER
+    if not path.is_file():
+        return None
+    text = path.read_text(errors="replace").strip()
+    if text == "release":
+        return RELEASE
+    if not text.isdecimal():
+        raise AdapterError(
+            f"{path} holds {text[:20]!r}, which names no checkpoint. "
+            "Write the number of a whole iter_ folder into it."
+        )
+    return int(text)
+
+
+def write_tracker(root: Path, iteration: int) -> None:
+    with atomic_file(root / TRACKER) as stream:
+        stream.write(b"release" if iteration == RELEASE else b"%d" % iteration)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose contents appear at `path` whole and on disk, or not at all."""
+    partial = path.with_name(f".partial_{uuid.uuid4().hex}")
+    try:
+        with open(partial, "wb") as stream:
+            yield stream
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's entries, would outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

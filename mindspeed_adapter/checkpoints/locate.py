@@ -1,0 +1,172 @@
+"""Finding the checkpoint to load, and checking that every node has all of it."""
+
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron.training import checkpointing
+from torch.distributed.checkpoint import FileSystemReader, Metadata
+
+from mindspeed_adapter.checkpoints import folder as folders
+from mindspeed_adapter.checkpoints.pickles import require_whole
+from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.checkpoints.transfer import fetch
+from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
+from mindspeed_adapter.errors import AdapterError
+
+RESTORE = "Restore it, or load another iteration with --ckpt-step."
+UNSHARED = "If the nodes do not share this folder, pass --no-shared-storage."
+
+
+@dataclass
+class Located:
+    root: Path
+    iteration: int
+    format: str | None  # None for the formats that only Megatron's FSDP writes.
+
+    @property
+    def folder(self) -> Path:
+        return folders.iteration_folder(self.root, self.iteration)
+
+
+def locate(args: Namespace, load: str | None) -> Located | None:
+    """The checkpoint that Megatron will load, whole and the same on all ranks. A collective."""
+    root, tracked = Path(load or ""), _agreed_iteration(Path(load)) if load else None
+    if tracked is None and args.pretrained_checkpoint:
+        root = Path(args.pretrained_checkpoint)
+        tracked = _agreed_iteration(root)
+    iteration = args.ckpt_step or tracked
+    if args.non_persistent_ckpt_type == "global":
+        other = Path(args.non_persistent_global_ckpt_dir or root / "non_persistent")
+        newest = _agreed_iteration(other)
+        if newest is not None and newest >= (iteration or 0):
+            root, tracked, iteration = other, newest, newest
+    if iteration is None:
+        with together():
+            _check_fresh_start(args, root)
+        return None
+
+    folder = folders.iteration_folder(root, iteration)
+    if not folder.exists():
+        with suppress(OSError):  # A job was killed between the two renames that replace a folder.
+            folders.set_aside(folder).rename(folder)
+    gather(None)
+    names = {path.name for path in folder.glob("*")}
+    if not has_shared_storage():
+        names = set().union(*gather(names))
+    with together():
+        if not names:
+            raise AdapterError(f"The checkpoint {folder} is missing or empty. {RESTORE}")
+    found = Located(root, iteration, _format(names, args))
+    if found.format == "torch":
+        _check_rank_files(found, names, args)
+    elif found.format == "torch_dist":
+        _check_shards(found)
+    if not has_shared_storage():
+        is_first = is_first_on_node()
+        with together():
+            if is_first and tracked is not None and folders.read_tracker(root) != tracked:
+                folders.write_tracker(root, tracked)
+    return found
+
+
+def _agreed_iteration(root: Path) -> int | None:
+    """The newest of the nodes' trackers. Each moves only after all nodes have the data."""
+    with together():
+        own = folders.read_tracker(root)
+    seen = gather(own)
+    if None in seen and set(seen) != {None} and has_shared_storage():
+        raise AdapterError(
+            f"Rank {seen.index(None)} finds no checkpoint in {root}, and other ranks do. {UNSHARED}"
+        )
+    return max((iteration for iteration in seen if iteration is not None), default=None)
+
+
+def _check_fresh_start(args: Namespace, root: Path) -> None:
+    """No checkpoint is how a first launch looks, unless the flags show that one was meant."""
+    if (root / "metadata.json").exists() or any(root.glob("mp_rank_*")):
+        raise AdapterError(f"{root} is one iteration of a checkpoint. Pass the folder above it.")
+    if getattr(args, "hf_model", None):
+        return
+    if args.finetune or args.pretrained_checkpoint or (root / "config.json").exists():
+        raise AdapterError(
+            f"There is no checkpoint in {root} (it has no {folders.TRACKER}), so training would "
+            "start from random weights. Correct the path, or pass a Hugging Face model as "
+            "--hf-model."
+        )
+
+
+def _format(names: set[str], args: Namespace) -> str | None:
+    if args.ckpt_format not in ("torch", "torch_dist"):
+        return None
+    is_torch = "metadata.json" not in names and any(n.startswith("mp_rank_") for n in names)
+    return "torch" if is_torch else "torch_dist"
+
+
+def _check_rank_files(found: Located, names: set[str], args: Namespace) -> None:
+    release = found.iteration == folders.RELEASE
+    own = Path(checkpointing.get_checkpoint_name(str(found.root), found.iteration, release))
+    needed = set(gather(own.parent.name))
+    held = {name for name in names if name.startswith("mp_rank_")}
+    with together():
+        if held != needed:
+            raise AdapterError(
+                f"{found.folder} has the rank folders {_some(held)}, but "
+                f"--tensor-model-parallel-size {args.tensor_model_parallel_size} "
+                f"--pipeline-model-parallel-size {args.pipeline_model_parallel_size} "
+                f"--expert-model-parallel-size {args.expert_model_parallel_size} needs "
+                f"{_some(needed)}. A `torch` checkpoint loads only under the layout that saved "
+                "it. Use that layout, restore what is missing, or move the weights with "
+                "`mindspeed-adapter export-hf` and --hf-model."
+            )
+    if not has_shared_storage():
+        fetch(found.folder, lambda name: found.folder / name == own)
+    with together():
+        require_whole(own)
+
+
+def _check_shards(found: Located) -> None:
+    if not has_shared_storage():
+        fetch(found.folder, lambda name: True)
+    is_first = is_first_on_node()
+    with together():
+        if is_first:
+            require_whole_shards(found.folder)
+
+
+def read_index(folder: Path) -> Metadata:
+    """The `.metadata` of a `torch_dist` checkpoint."""
+    try:
+        return FileSystemReader(folder).read_metadata()
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise AdapterError(
+            f"The checkpoint file {folder / '.metadata'} is missing, truncated or damaged "
+            f"({error}). {RESTORE}"
+        ) from error
+
+
+def require_whole_shards(folder: Path) -> None:
+    """Refuse a `torch_dist` checkpoint with a file that is shorter than its index says."""
+    ends: dict[str, int] = {}
+    for part in read_index(folder).storage_data.values():
+        ends[part.relative_path] = max(ends.get(part.relative_path, 0), part.offset + part.length)
+    config = folder / "metadata.json"
+    if not config.is_file() or not config.read_bytes().rstrip().endswith(b"}"):
+        raise AdapterError(f"The checkpoint file {config} is missing or truncated. {RESTORE}")
+    for name, end in sorted(ends.items()):
+        path = folder / name
+        if not path.is_file():
+            hint = f" {UNSHARED}" if has_shared_storage() else ""
+            raise AdapterError(f"The checkpoint file {path} is missing. {RESTORE}{hint}")
+        if (size := path.stat().st_size) < end:
+            raise AdapterError(
+                f"The checkpoint file {path} is truncated: it has {size} of {end} bytes. {RESTORE}"
+            )
+
+
+def _some(names: set[str]) -> str:
+    ordered = sorted(names)
+    if len(ordered) <= 4:
+        return ", ".join(ordered)
+    return f"{ordered[0]} to {ordered[-1]} ({len(ordered)} in all)"

@@ -1,0 +1,107 @@
+"""Whether a checkpoint's optimizer and random state can serve this run."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import mpu, tensor_parallel
+from megatron.core.optimizer import DistributedOptimizer
+from megatron.training import print_rank_0
+
+from mindspeed_adapter.checkpoints.names import local_name
+from mindspeed_adapter.checkpoints.pickles import require_whole
+from mindspeed_adapter.checkpoints.weights import CHUNK
+from mindspeed_adapter.errors import AdapterError, raise_problems
+
+WEIGHTS_ONLY = "Pass --no-load-optim to load the weights alone."
+RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
+OTHER_ORDER = (
+    "Its optimizer state is stored by position, and Transformer Engine's layers order their "
+    "weights differently from the local ones."
+)
+
+
+def check_rank_file(state: dict[str, Any], path: str, args: Namespace, chunks: list) -> None:
+    """For a `torch` checkpoint, before its weights are renamed."""
+    problems = []
+    if not args.no_load_optim:
+        saved = state.get("args")
+        stored = [key for chunk in filter(CHUNK.fullmatch, state) for key in state[chunk]]
+        own = [key for chunk in chunks for key in chunk.state_dict()]
+        problem = None
+        if "optimizer" not in state and "opt_param_scheduler" not in state:
+            problem = "It has no optimizer state."
+        elif _has_fused_norms(stored) != _has_fused_norms(own):
+            problem = OTHER_ORDER
+        if problem := problem or _other_optimizer(saved, args):
+            problems.append(f"{path} cannot be resumed. {problem} {WEIGHTS_ONLY}")
+        elif args.use_distributed_optimizer and mpu.get_data_parallel_rank(True) == 0:
+            require_whole(Path(path).with_name("distrib_optim.pt"))
+    if not args.no_load_rng and "rng_state" not in state:
+        problems.append(f"{path} has no random state. Pass --no-load-rng.")
+    raise_problems(problems)
+
+
+def check_common_state(state: dict[str, Any], path: str, args: Namespace) -> None:
+    """For a `torch_dist` checkpoint, before any tensor is read."""
+    saved = state.get("args")
+    if args.no_load_optim or saved is None:
+        return
+    sharding = (state.get("content_metadata") or {}).get("distrib_optim_sharding_type")
+    is_flat = sharding not in (None, *DistributedOptimizer.checkpoint_fully_reshardable_formats)
+    problem = None
+    if getattr(saved, "no_save_optim", False):
+        problem = "It has no optimizer state."
+    elif is_flat and _layout(saved) != _layout(args):
+        problem = (
+            f"It was saved at {_layout(saved)} and this run has {_layout(args)}. To change the "
+            f"layout, first resume under the old one and save with {RESHARDABLE}."
+        )
+    elif is_flat and _uses_te(saved) != _uses_te(args):
+        problem = f"{OTHER_ORDER} Save it with {RESHARDABLE}."
+    elif is_flat or (args.use_distributed_optimizer and sharding is None):
+        problem = _other_optimizer(saved, args)
+    if problem:
+        raise AdapterError(f"{path} cannot be resumed. {problem} {WEIGHTS_ONLY}")
+
+
+def _has_fused_norms(keys: list[str]) -> bool:
+    return any(local_name(key) != key for key in keys)
+
+
+def _uses_te(args: Any) -> bool:
+    return args.transformer_impl == "transformer_engine" and not getattr(args, "without_te", False)
+
+
+def _layout(args: Any) -> str:
+    sizes = {
+        "TP": args.tensor_model_parallel_size,
+        "PP": args.pipeline_model_parallel_size,
+        "VPP": args.virtual_pipeline_model_parallel_size,
+        "EP": args.expert_model_parallel_size,
+    }
+    return " ".join(f"{k}{size}" for k, size in sizes.items() if (size or 1) > 1) or "TP1 PP1"
+
+
+def _other_optimizer(saved: Any, args: Namespace) -> str | None:
+    was_distributed = getattr(saved, "use_distributed_optimizer", args.use_distributed_optimizer)
+    if was_distributed == args.use_distributed_optimizer:
+        return None
+    return f"It was saved {'with' if was_distributed else 'without'} --use-distributed-optimizer."
+
+
+def fit_random_state(state: dict[str, Any]) -> None:
+    """The CPU's generator is a Mersenne Twister and a device's is Philox: neither takes the
+    other's state. Such generators keep the state that --seed gave them.
+    """
+    own = torch.cuda.get_rng_state()
+    foreign = [s for s in state.get("rng_state") or () if s["cuda_rng_state"].shape != own.shape]
+    for stored in foreign:
+        stored["cuda_rng_state"] = own
+        stored["rng_tracker_states"] = tensor_parallel.get_cuda_rng_tracker().get_states()
+    if foreign:
+        print_rank_0(
+            "mindspeed_adapter: the checkpoint's random state is another platform's, so dropout "
+            "starts again from --seed."
+        )

@@ -1,0 +1,120 @@
+"""A checkpoint's weights must be the model's: none missing, none left over, none misshapen."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import mpu
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.training import print_rank_0
+
+from mindspeed_adapter.checkpoints.locate import read_index
+from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
+from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.errors import AdapterError
+
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+CHUNK = re.compile(r"model\d*")
+OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
+
+Shapes = Mapping[str, tuple[int, ...] | None]  # None fits any shape.
+
+
+def fit_rank_file(
+    state: dict[str, Any], path: str, chunks: list, strict: bool, allow_unused: bool
+) -> None:
+    """Give the weights of a `torch` file the names of the model's. A collective."""
+    keys = ["model"] if len(chunks) == 1 else [f"model{index}" for index in range(len(chunks))]
+    with together():
+        stored = sorted(filter(CHUNK.fullmatch, state))
+        if set(stored) != set(keys):
+            raise AdapterError(
+                f"{path} holds {len(stored)} virtual stage(s) {stored}, and the model has "
+                f"{len(keys)}. Pass the --num-layers-per-virtual-pipeline-stage that it was "
+                "saved with."
+            )
+        for key, chunk in zip(keys, chunks, strict=True):
+            state[key] = _fit(state[key], chunk.state_dict(), path, strict, allow_unused)
+    if getattr(chunks[0], "share_embeddings_and_output_weights", False):
+        _check_tied_copies([state[key] for key in keys], path)
+
+
+def _fit(stored: dict, own: dict, path: str, strict: bool, allow_unused: bool) -> dict:
+    names = {local_name(key): key for key in own}
+    stored = {names.get(local_name(key), key): value for key, value in stored.items()}
+    weights = {key: value for key, value in stored.items() if isinstance(value, torch.Tensor)}
+    # A converter may write a tied weight twice.
+    has_spare = OUTPUT not in own and weights.keys() >= {OUTPUT, EMBEDDING}
+    if has_spare and torch.equal(weights[OUTPUT], weights[EMBEDDING]):
+        del weights[OUTPUT]
+    have, want = _shapes(weights), _shapes(own)
+    if not strict:
+        want = {key: shape for key, shape in want.items() if key in have}
+    _compare(path, have, want, allow_unused or not strict)
+    extra = {key: stored.get(key, own[key]) for key in own if is_extra_state(key)}
+    return {key: weights[key] for key in want} | extra
+
+
+def _shapes(state: dict) -> Shapes:
+    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    return {key: tuple(value.shape) for key, value in tensors.items() if not is_extra_state(key)}
+
+
+def _check_tied_copies(chunks: list[dict], path: str) -> None:
+    """The first and the last stage each load their copy, and nothing makes the two equal later."""
+    own = [chunk[key][0].clone() for chunk in chunks for key in (EMBEDDING, OUTPUT) if key in chunk]
+    first: dict[int, torch.Tensor] = {}
+    for rank, rows in gather((mpu.get_tensor_model_parallel_rank(), own)):
+        for row in rows:
+            if not torch.allclose(first.setdefault(rank, row).float(), row.float(), 1e-2, 1e-4):
+                raise AdapterError(
+                    f"The {OUTPUT} in {Path(path).parents[1]} is not its {EMBEDDING}, and the "
+                    "model ties the two. Pass --untie-embeddings-and-output-weights."
+                )
+
+
+def check_shards(sharded: dict[str, Any], folder: str, strict: bool, allow_unused: bool) -> None:
+    """Compare what the ranks will ask for with what a `torch_dist` folder holds. A collective."""
+    have = {
+        key: tuple(entry.size)
+        for key, entry in read_index(Path(folder)).state_dict_metadata.items()
+        if hasattr(entry, "size") and not OPTIMIZER.match(key) and not is_extra_state(key)
+    }
+    own = {}
+    for value in nested_values([sharded[key] for key in filter(CHUNK.fullmatch, sharded)]):
+        built = value.build() if isinstance(value, ShardedTensorFactory) else value
+        for part in nested_values([built]):
+            if isinstance(part, ShardedTensor) and not is_extra_state(part.key):
+                # The padding of the vocabulary depends on the layout.
+                own[part.key] = None if part.allow_shape_mismatch else tuple(part.global_shape)
+    want = {key: shape for shapes in gather(own) for key, shape in shapes.items()}
+    if strict:
+        _compare(folder, have, want, allow_unused)
+
+
+def _compare(source: str, have: Shapes, want: Shapes, allow_unused: bool) -> None:
+    unused = have.keys() - want.keys()
+    if unused and allow_unused:
+        print_rank_0(f"mindspeed_adapter: these weights in {source} are unused: {_few(unused)}.")
+        unused = set()
+    misshapen = [
+        f"{key} is {have[key]} and the model's is {shape}"
+        for key, shape in want.items()
+        if shape is not None and have.get(key, shape) != shape
+    ]
+    kinds = {"Missing": want.keys() - have.keys(), "Misshapen": misshapen, "Unused": unused}
+    found = [f"{kind}: {_few(names)}." for kind, names in kinds.items() if names]
+    if found:
+        hint = " To drop unused weights, pass --dist-ckpt-strictness log_all." if unused else ""
+        raise AdapterError(
+            f"The weights in {source} do not fit the model. {' '.join(found)} "
+            f"Pass the model flags that the checkpoint was made with.{hint}"
+        )
+
+
+def _few(names: Collection[str], limit: int = 5) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(sorted(names)[:limit]) + more

@@ -1,0 +1,137 @@
+"""Loading takes MindSpeed-LLM's checkpoints, and is complete or fails with the reason."""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("checkpoint-load")
+
+MODULE = "megatron.training.checkpointing"
+
+feature.flag("--ckpt-format", "The format to save in. `--load` takes `torch` and `torch_dist`.")
+feature.flag(
+    "--dist-ckpt-strictness",
+    "In both formats, a missing weight is always an error. An unused one is too, except with "
+    "`log_all` or `ignore_all`.",
+)
+
+
+@feature.translate
+def record_the_layers(args: Namespace) -> None:
+    # The arguments are saved, and --transformer-impl does not tell which layers were built.
+    args.without_te = WITHOUT_TE.holds()
+
+
+@feature.wrap(
+    f"{MODULE}:_load_base_checkpoint",
+    "It cannot unpickle the files of MindSpeed-LLM, and exits with status 0 when a file is bad.",
+    retire="Never.",
+)
+def read_older_pickles(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    from mindspeed_adapter.checkpoints.pickles import load_rank_file
+
+    real_load = torch.load
+
+    def load(source: Any, *args: Any, **kwargs: Any) -> Any:
+        if source is None:
+            raise AdapterError("The checkpoint has no file of rank 0 on this node. Restore it.")
+        if isinstance(source, str):
+            return load_rank_file(source)
+        return real_load(source, *args, **kwargs)
+
+    try:
+        with swapped(torch, load=load):
+            return original(*args, **kwargs)
+    except SystemExit as exit:
+        if exit.__context__ is None:  # --exit-on-missing-checkpoint
+            raise
+        raise AdapterError(f"The checkpoint cannot be loaded. {exit.__context__}") from exit
+
+
+@feature.wrap(
+    f"{MODULE}:check_checkpoint_args",
+    "A flag that contradicts the checkpoint is the user's to mend.",
+    retire="Never.",
+)
+def explain_contradiction(original: Callable, *args: Any, **kwargs: Any) -> None:
+    try:
+        original(*args, **kwargs)
+    except AssertionError as error:
+        raise AdapterError(f"{error} Pass the flags that it was saved with.") from error
+
+
+@feature.wrap(
+    f"{MODULE}:load_checkpoint",
+    "It retries a failed load with strict=False, which leaves weights random, and each node "
+    "decides alone whether there is a checkpoint.",
+    retire="Never.",
+)
+def load_whole_or_fail(original: Callable, ddp_model: Any, *more: Any, **kwargs: Any) -> Any:
+    from megatron.core.utils import unwrap_model
+    from megatron.training import checkpointing, get_args
+
+    from mindspeed_adapter.checkpoints.locate import locate
+
+    args = get_args()
+    given = inspect.signature(original).bind(ddp_model, *more, **kwargs).arguments
+    with ExitStack() as stack:
+        # Other libraries store these, so there are no files to look at.
+        if not args.enable_msc and args.non_persistent_ckpt_type != "local":
+            found = locate(args, getattr(args, given.get("load_arg", "load")))
+            if found and found.format:
+                is_dist = found.format == "torch_dist"
+                formats = {"use_dist_ckpt": is_dist, "auto_detect_ckpt_format": False}
+                stack.enter_context(swapped(args, ckpt_format=found.format, **formats))
+        if args.ckpt_step and args.ckpt_format == "torch":
+            # It would take the distributed optimizer's file from the tracker's iteration.
+            step = (args.ckpt_step, False)
+            stack.enter_context(swapped(checkpointing, read_metadata=lambda path: step))
+        if args.ckpt_format in ("torch", "torch_dist"):
+            model, strict = unwrap_model(ddp_model), given.get("strict", True)
+            read = partial(_read_and_check, checkpointing._load_base_checkpoint, model, strict)
+            stack.enter_context(swapped(checkpointing, _load_base_checkpoint=read))
+        return original(ddp_model, *more, **kwargs)
+
+
+def _read_and_check(
+    read: Callable, model: list, strict: bool, folder: str, args: Namespace, **options: Any
+) -> tuple:
+    """Megatron calls this for the common state of `torch_dist` (`rank0`), and then for it all."""
+    from megatron.training.checkpointing import CheckpointType
+
+    from mindspeed_adapter.checkpoints import resume, weights
+    from mindspeed_adapter.checkpoints.together import together
+
+    allow_unused = args.dist_ckpt_strictness in ("log_all", "ignore_all")
+    sharded = options.get("sharded_state_dict")
+    if sharded is not None:
+        _, path, _, kind = read(folder, args, **options | {"rank0": True})
+        if kind == CheckpointType.GLOBAL:
+            weights.check_shards(sharded, path, strict, allow_unused)
+    state, path, release, kind = result = read(folder, args, **options)
+    if state is None:
+        return result
+    resumes = not release and not args.finetune
+    if options["rank0"]:
+        if resumes and kind == CheckpointType.GLOBAL:
+            resume.check_common_state(state, path, args)
+        return result
+    if kind == CheckpointType.LEGACY:
+        with together():
+            if resumes:
+                resume.check_rank_file(state, path, args, model)
+        weights.fit_rank_file(state, path, model, strict, allow_unused)
+    if not hasattr(state.get("args"), "consumed_train_samples"):
+        state.pop("args", None)  # A converter's own arguments, not those of a training run.
+    if resumes and not args.no_load_rng:
+        resume.fit_random_state(state)
+    return result
