@@ -49,6 +49,35 @@ for _method in ("state_dict", "load_state_dict"):
     )(keep_step_in_groups)
 
 
+@feature.wrap(
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.__init__",
+    "It moves a group's fp32 parameters to the front after indexing them, so a half-precision "
+    "model that has some saves one parameter's state as another's.",
+    retire="Megatron indexes its groups after ordering them.",
+)
+def index_mixed_groups(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if self.is_stub_optimizer or self.ddp_config.use_megatron_fsdp:
+        return
+    groups = zip(self.model_fp32_groups, self.model_float16_groups, strict=True)
+    for group, (full, half) in enumerate(groups):
+        for order, param in enumerate(full + half):
+            self.model_param_group_index_map[param] = (group, order)
+
+
+@feature.wrap(
+    "megatron.core.optimizer.distrib_optimizer:"
+    "DistributedOptimizer._set_main_param_and_optimizer_states",
+    "The shard of an fp32 parameter is a view that requires a gradient, so loading into it fails.",
+    retire="Megatron loads optimizer state under no_grad.",
+)
+def load_without_grad(original: Callable, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    with torch.no_grad():
+        original(*args, **kwargs)
+
+
 @feature.replace(
     "megatron.core.utils:local_multi_tensor_l2_norm",
     "The fallback gradient norm waits for the device once a tensor.",

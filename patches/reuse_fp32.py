@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -37,7 +37,7 @@ def check(settings: Any, ddp_config: Any = None) -> Iterator[str]:
         return
     flag = "--reuse-fp32-param"
     if not settings.bf16:
-        yield f"{flag} needs --bf16: no other weight is half of its master. Add --bf16, or remove it."
+        yield f"{flag} needs --bf16: only a bf16 weight is half of its master. Add --bf16."
     if settings.optimizer != "adam":
         yield (
             f"{flag} rebuilds masters inside Adam's step, and cannot serve --optimizer "
@@ -88,3 +88,32 @@ def norm_of_split_master(original: Callable, *args: Any, **kwargs: Any) -> tuple
     data, is_sharded = original(*args, **kwargs)
     split = split_of(data)
     return (split.piece_norms() if split else data), is_sharded
+
+
+@feature.translate
+def mark_our_checkpoints(args: Any) -> None:
+    """A checkpoint holds the arguments, and MindSpeed's have the same flag."""
+    args.saves_ordinary_masters = True
+
+
+@feature.wrap(
+    "megatron.training.checkpointing:_load_base_checkpoint",
+    "Under this flag MindSpeed saves rearranged bytes as masters, which would load as noise.",
+    retire="Nobody resumes from MindSpeed's checkpoints.",
+)
+def refuse_rearranged_masters(
+    original: Callable, load_dir: Any, args: Any, rank0: bool = False, *more: Any, **kwargs: Any
+) -> tuple:
+    loaded = original(load_dir, args, rank0, *more, **kwargs)
+    state, _, is_release, _ = loaded
+    if rank0 or is_release or "optimizer" not in (state or {}):
+        return loaded
+    saved = state.get("args")
+    is_ours = hasattr(saved, "saves_ordinary_masters")
+    is_rearranged = getattr(saved, "reuse_fp32_param", False) and not is_ours
+    if is_rearranged and not (args.finetune or args.no_load_optim):
+        raise AdapterError(
+            f"MindSpeed wrote {load_dir} with --reuse-fp32-param, so its optimizer state does not "
+            "hold fp32 masters. Pass --no-load-optim to load the weights alone."
+        )
+    return loaded

@@ -78,7 +78,7 @@ def hollow_out(master: Tensor, split: SplitMaster) -> None:
     The tensor still carries the gradient, the shape and Megatron's attributes, and is the key of
     Adam's state. Code that does not know of `split` reads NaN, and fails if it writes.
     """
-    master.data = master.new_full((), torch.nan).expand(master.shape)
+    master.data = master.new_full([1] * master.dim(), torch.nan).expand(master.shape)
     vars(master)["split_master"] = split
 
 
