@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -25,7 +26,11 @@ def add_flags(original: Callable, parser: argparse.ArgumentParser) -> argparse.A
     group = parser.add_argument_group("mindspeed_adapter", conflict_handler="resolve")
     for flag in all_flags():
         if flag.parsing is not None:
-            group.add_argument(flag.name, help=flag.note.replace("%", "%%"), **flag.parsing)
+            group.add_argument(flag.name, help=flag.note, **flag.parsing)
+    for action in parser._actions:
+        # One of Megatron's help texts has a bare percent sign, which makes --help crash.
+        if isinstance(action.help, str):
+            action.help = re.sub(r"%%|%(?!\()", "%%", action.help)
 
     def error(message: str) -> NoReturn:
         # argparse would print a thousand flags above the one line that matters.

@@ -71,4 +71,4 @@ def signal_over_hccl(original: Callable, local_rank: int | None = None) -> Any:
 
     if torch.distributed.get_backend() == "gloo":
         return original(local_rank)
-    return torch.device("npu", local_rank)
+    return torch.device("npu" if local_rank is None else f"npu:{local_rank}")

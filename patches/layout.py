@@ -1,8 +1,10 @@
 """Parallel layouts and specs that cannot work are refused by flag name."""
 
 import importlib
+import inspect
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from mindspeed_adapter.patches.feature import Feature
 
@@ -80,5 +82,22 @@ def check_spec(args: Namespace) -> Iterator[str]:
     except ImportError as error:
         yield f"{given}: the module does not import ({error}). {example}"
         return
-    if getattr(module, args.spec[1], None) is None:
+    spec = getattr(module, args.spec[1], None)
+    if spec is None:
         yield f"{given}: the module has no {args.spec[1]}. {example}"
+    elif not _is_spec(spec):
+        yield f"{given}: {args.spec[1]} is not a spec, or a function that builds one. {example}"
+
+
+def _is_spec(value: Any) -> bool:
+    from megatron.core.transformer import ModuleSpec
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+
+    if isinstance(value, ModuleSpec | TransformerBlockSubmodules):
+        return True
+    try:
+        signature = inspect.signature(value)
+        signature.bind("config", **dict.fromkeys({"vp_stage"} & signature.parameters.keys()))
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -19,6 +19,11 @@ UNTRUE = (
     r"Only transformer-engine\S* supports MoE experts",
     r"absl\.logging is not installed",
 )
+# Addressed to Megatron's authors, about code that the user did not ask for.
+NOT_THE_USERS = (
+    r"MimoModelConfig is experimental",
+    r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated",
+)
 UNTRUE_OFF_CUDA = (r".*set the environment variable CUDA_DEVICE_MAX_CONNECTIONS",)
 
 feature.flag("--logging-level", "At 10 or below, every argument is printed, not only those set.")
@@ -35,8 +40,8 @@ def _drop_records(logger: str, start: str) -> None:
     runs="before-import",
 )
 def drop_untrue_warnings() -> None:
-    for message in UNTRUE + (UNTRUE_OFF_CUDA if OFF_CUDA.holds() else ()):
-        warnings.filterwarnings("ignore", message, module=r"megatron\.")
+    for message in UNTRUE + NOT_THE_USERS + (UNTRUE_OFF_CUDA if OFF_CUDA.holds() else ()):
+        warnings.filterwarnings("ignore", message, module=r"megatron\.|torch\.distributed\.")
     if OFF_CUDA.holds():
         _drop_records("torch.utils.cpp_extension", "No CUDA runtime is found")
     if ON_CPU.holds():

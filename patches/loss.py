@@ -30,7 +30,7 @@ def check_chunks(config: Any) -> Iterator[str]:
     if config.loss_chunk_size is None:
         return
     if config.loss_chunk_size < 1:
-        yield f"--loss-chunk-size is {config.loss_chunk_size}. Give a number of tokens, such as 512."
+        yield "--loss-chunk-size must be a number of tokens, such as 512."
     if not config.use_fused_cross_entropy:
         yield "--loss-chunk-size needs the fused loss. Remove --no-use-fused-cross-entropy."
     if config.defer_embedding_wgrad_compute:

@@ -4,7 +4,7 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import AdapterError
@@ -17,7 +17,6 @@ feature = Feature("megatron-import")
 
 SUPPORTED = "0.19"
 CUDA_PACKAGES = ("transformer_engine", "apex")
-TRITON_KERNELS = "megatron.core.transformer.moe.ops.paged_stash"
 
 
 def megatron_folder() -> Path | None:
@@ -83,21 +82,18 @@ def hide_cuda_packages() -> None:
 
 
 @feature.replace(
-    TRITON_KERNELS,
+    "megatron.core.transformer.moe.ops.paged_stash",
     "The one module that imports Triton unconditionally, which an NPU host lacks.",
     retire="Megatron guards that import.",
     when=Condition("no Triton", lambda: importlib.util.find_spec("triton") is None),
     runs="before-import",
 )
-def do_without_triton() -> None:
+def do_without_triton() -> dict[str, Any]:
     def missing(*args: Any, **kwargs: Any) -> NoReturn:
         raise AdapterError("--moe-paged-stash needs Triton and CUDA. Remove the flag.")
 
-    stand_in = ModuleType(TRITON_KERNELS)
-    vars(stand_in).update(
-        GLOBAL_BLOCK_SIZE=None, paged_stash_copy_kernel=missing, paged_stash_pop_kernel=missing
-    )
-    sys.modules[TRITON_KERNELS] = stand_in
+    kernels = {"paged_stash_copy_kernel": missing, "paged_stash_pop_kernel": missing}
+    return {"GLOBAL_BLOCK_SIZE": None, **kernels}
 
 
 @feature.replace(

@@ -19,13 +19,17 @@ NO_PACKING = (
 
 @dataclass(frozen=True)
 class Refusal:
-    """`flag` is refused when `is_set` holds for the argument, or config field, named `dest`."""
+    """`flag` is refused when `is_set` holds for the argument, or config field, named `field`."""
 
     flag: str
     reason: str
     when: Condition
     dest: str | None = None
     is_set: Callable[[Any], Any] = bool
+
+    @property
+    def field(self) -> str:
+        return self.dest or self.flag.split()[0][2:].replace("-", "_")
 
 
 REFUSALS = [
@@ -101,7 +105,6 @@ for _refusal in REFUSALS:
 @feature.check_config
 def refuse(settings: Any) -> Iterator[str]:
     for refusal in REFUSALS:
-        dest = refusal.dest or refusal.flag.split()[0][2:].replace("-", "_")
-        value = getattr(settings, dest, None)
+        value = getattr(settings, refusal.field, None)
         if value is not None and refusal.is_set(value) and refusal.when.holds():
             yield f"{refusal.flag} is not supported here. {refusal.reason} Remove the flag."

@@ -1,20 +1,36 @@
 """Patches follow the job into spawned processes."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_adapter.patches import install
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("workers")
 
 
+class _Call:
+    """Becomes `function(argument)` in the process that unpickles it."""
+
+    def __init__(self, function: Callable, argument: Any) -> None:
+        self.function, self.argument = function, argument
+
+    def __reduce__(self) -> tuple:
+        return self.function, (self.argument,)
+
+
 @feature.wrap(
-    "multiprocessing.process:BaseProcess.start",
+    "multiprocessing.spawn:get_preparation_data",
     "A spawned worker, such as the checkpoint writer, would run Megatron unpatched.",
     retire="Never.",
 )
-def carry_patches(original: Callable, self: Any) -> None:
-    # The child unpickles its process object, and to find this function it imports the adapter.
-    self._mindspeed_adapter = install
-    original(self)
+def carry_patches(original: Callable, name: str) -> dict[str, Any]:
+    from multiprocessing.spawn import prepare
+
+    # The worker reads this first, so it has the adapter before it runs the parent's script again.
+    data = original(name)
+    data["mindspeed_adapter"] = (
+        _Call(prepare, {"sys_path": data["sys_path"]}),
+        _Call(importlib.import_module, "mindspeed_adapter"),
+    )
+    return data

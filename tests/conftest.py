@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
-    """A folder with `tokenizer.model`, `text.jsonl`, and that text prepared as `text_text_document`."""
+    """A folder with `tokenizer.model`, `text.jsonl`, and the prepared `text_text_document`."""
     folder = tmp_path_factory.mktemp("corpus")
     train_sentencepiece(folder).rename(folder / "tokenizer.model")
     lines = [json.dumps({"text": text}) for text in sample_text()]

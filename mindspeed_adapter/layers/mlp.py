@@ -17,7 +17,7 @@ from mindspeed_adapter.ops.swiglu import swiglu
 def mlp_forward(
     upstream: Callable, mlp: MLP, hidden: Tensor, scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """`upstream` is Megatron's `MLP.forward`. hidden: [..., H]. scale: [...], an expert's weight."""
+    """`upstream` is Megatron's `MLP.forward`. hidden: [..., H]. scale: [...], from a router."""
     config = mlp.config
     is_fused = (
         config.use_fused_swiglu
@@ -30,12 +30,13 @@ def mlp_forward(
         return upstream(mlp, hidden, scale)
 
     activate = _fused_swiglu if is_fused else partial(_upstream_activation, upstream, mlp)
+    inner, bias = mlp.linear_fc1(hidden)
     if config.recompute_activation_function:
         discarded = DiscardedOutput()
-        out, bias = mlp.linear_fc2(discarded.checkpoint(activate, *mlp.linear_fc1(hidden), scale))
+        out, bias = mlp.linear_fc2(discarded.checkpoint(activate, inner, bias, scale))
         discarded.discard_output_and_register_recompute(out)
     else:
-        out, bias = mlp.linear_fc2(activate(*mlp.linear_fc1(hidden), scale))
+        out, bias = mlp.linear_fc2(activate(inner, bias, scale))
     if scale is not None and bias is not None:
         return out + (bias * scale[..., None]).to(out.dtype), None
     return out, bias

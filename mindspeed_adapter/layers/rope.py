@@ -14,24 +14,28 @@ _last: tuple[Any, tuple, Tensor, Tensor] | None = None
 
 
 def rotate(x: Tensor, angles: Tensor, mscale: float, interleaved: bool) -> Tensor:
-    """x: [S, B, N, D]. angles: [S, 1 or B, 1, R]. `mscale` multiplies the cosines and sines."""
+    """x: [S, B, N, D]. angles: [S, 1 or B, 1, R]. `mscale` multiplies the rotated channels."""
     global _last
     # Recomputation passes another tensor on the same bytes, so the storage is what identifies it.
     storage = angles.untyped_storage()
     version = None if angles.is_inference() else angles._version
     key = (angles.storage_offset(), angles.shape, angles.stride(), version)
-    settings = (*key, mscale, x.dtype, torch.is_inference_mode_enabled())
+    settings = (*key, x.dtype, torch.is_inference_mode_enabled())
     last = _last
     if last is None or last[0] is not storage or last[1] != settings:
-        cos, sin = ((wave * mscale).to(x.dtype) for wave in (angles.cos(), angles.sin()))
-        last = _last = (storage, settings, cos, sin)
-    return rope(x, last[2], last[3], interleaved)
+        last = _last = (storage, settings, angles.cos().to(x.dtype), angles.sin().to(x.dtype))
+    out = rope(x, last[2], last[3], interleaved)
+    if mscale == 1:
+        return out
+    # Not folded into the tables, since the NPU kernel takes those only within [-1, 1].
+    width = angles.shape[-1]
+    return torch.cat((out[..., :width] * mscale, out[..., width:]), dim=-1)
 
 
 def apply_llama3_scaling(model: Any, default_factor: float) -> None:
-    """Scale a freshly built model's frequencies with Megatron's formula and the config's settings."""
+    """Scale a new model's frequencies, with Megatron's formula and the config's settings."""
     config, embedding = model.config, getattr(model, "rotary_pos_emb", None)
-    if type(embedding) is not RotaryEmbedding:
+    if embedding is None or type(embedding) is not RotaryEmbedding:
         raise AdapterError('Llama 3 RoPE scaling needs position_embedding_type="rope".')
     embedding.inv_freq = embedding._apply_scaling(
         embedding.inv_freq,

@@ -29,9 +29,13 @@ def adamw_(
     if not all(tensor.is_contiguous() for row in rows for tensor in row):
         # The kernel walks raw memory, and would pair the wrong elements without a word.
         raise ValueError("fused AdamW needs contiguous tensors. Pass --no-use-fused-adamw")
-    count = torch.full((), step, dtype=torch.float32, device=rows[0][0].device)
+    params, grads, exp_avgs, exp_avg_sqs = map(list, zip(*rows, strict=True))
+    count = torch.full((), step, dtype=torch.float32, device=params[0].device)
     torch._fused_adamw_(
-        *(list(column) for column in zip(*rows, strict=True)),
+        params,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
         [],
         [count] * len(rows),
         lr=lr,

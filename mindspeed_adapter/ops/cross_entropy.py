@@ -1,4 +1,4 @@
-"""Cross-entropy over one slice of the vocabulary, as the two steps that an exact loss is made of."""
+"""Cross-entropy over one slice of the vocabulary, as its forward and backward steps."""
 
 import torch
 import torch.nn.functional as F

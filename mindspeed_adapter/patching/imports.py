@@ -2,30 +2,46 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+Hook = Callable[[], dict[str, Any] | None]
 
 
 class _Watcher:
-    """A finder that finds nothing, and runs hooks when it is asked for their module."""
+    """A finder that runs hooks when it is asked for their module."""
 
     def __init__(self) -> None:
-        self.hooks: dict[str, list[Callable[[], None]]] = {}
+        self.hooks: dict[str, list[Hook]] = {}
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        hooks = self.hooks.get(name, [])
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        hooks, stand_in = self.hooks.get(name, []), None
         while hooks:
             # A hook that raises stays, so that catching the error once cannot get past it.
-            hooks[0]()
+            stand_in = hooks[0]() or stand_in
             hooks.pop(0)
+        return None if stand_in is None else ModuleSpec(name, _StandIn(stand_in))
+
+
+class _StandIn(Loader):
+    def __init__(self, contents: dict[str, Any]) -> None:
+        self.contents = contents
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self.contents)
 
 
 _WATCHER = _Watcher()
 
 
-def before_import(module: str, hook: Callable[[], None]) -> None:
-    """Run `hook` just before `module` is first imported, or now if it has been."""
+def before_import(module: str, hook: Hook) -> None:
+    """Run `hook` just before `module` is first imported, or now if it has been.
+
+    If it returns a dictionary, that becomes the module's contents, and its file is not run.
+    """
     if module in sys.modules:
         hook()
         return

@@ -28,8 +28,9 @@ class Patch:
 
     `runs` says when `function` is called:
     - "call": at each call of the target.
-    - "import": once, with the target. It alters that in place, or returns a value to stand in.
+    - "import": once, with the target, to make a change that is not a call.
     - "before-import": once, with no argument, just before the target module is first imported.
+      It may return the contents of a module to stand in for it.
     """
 
     target: str

@@ -7,7 +7,6 @@ from typing import Any
 import wrapt
 
 from mindspeed_adapter.patching import trace
-from mindspeed_adapter.patching.aliases import rebind
 from mindspeed_adapter.patching.imports import before_import, find_source
 from mindspeed_adapter.patching.patch import Patch
 from mindspeed_adapter.patching.site import Site
@@ -40,12 +39,12 @@ def require_module(patch: Patch) -> None:
         raise patch.error(f"there is no module {patch.module}. Correct the target")
 
 
-def _apply(patch: Patch, module: ModuleType | None) -> None:
+def _apply(patch: Patch, module: ModuleType | None) -> dict[str, Any] | None:
     if patch.condition is not None and not patch.condition.holds():
-        return
-    function = trace.instrument(patch)
+        return None
+    function, stand_in = trace.instrument(patch), None
     if module is None:
-        function()
+        stand_in = function()
     elif not patch.attribute:
         function(module)
     else:
@@ -54,10 +53,10 @@ def _apply(patch: Patch, module: ModuleType | None) -> None:
             if (id(owner), name) not in SITES:
                 SITES[id(owner), name] = Site(patch, owner, name, current)
             SITES[id(owner), name].add(patch, function)
-        elif (value := function(current)) is not None:
-            setattr(owner, name, value)
-            rebind(current, value)
+        else:
+            function(current)
     patch.applied = True
+    return stand_in
 
 
 def _resolve(patch: Patch, module: ModuleType) -> tuple[Any, str, Any]:

@@ -56,7 +56,7 @@ class Site:
         elif isinstance(raw, property):
             self.original, self.describe = raw.fget, raw.getter
         elif isinstance(raw, GetSetDescriptorType):
-            self.original, self.describe = raw.__get__, property
+            self.original, self.describe = lambda self: raw.__get__(self), property
         elif raw is None and first.kind == "replace":
             # A name that upstream leaves empty when an optional package is missing.
             self.original = first.function

@@ -1,4 +1,4 @@
-"""The CPU's counterpart of `torch.cuda`. Work runs in order, so streams have nothing to wait for."""
+"""The CPU's counterpart of `torch.cuda`. Work runs in order, so streams never wait."""
 
 import contextlib
 import resource

@@ -24,7 +24,7 @@ def translate(device: Any) -> Any:
     if name == "cpu":
         return torch.device("cpu")
     index = device if isinstance(device, int) else torch.device(device).index
-    return torch.device(name, index)
+    return torch.device(name) if index is None else torch.device(name, index)
 
 
 def default_device() -> torch.device:

@@ -50,7 +50,7 @@ def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tens
     timer.stop()
     inputs = (batch.get(name) for name in ("tokens", "position_ids", "attention_mask"))
     output = model(*inputs, labels=batch.get("labels"), loss_mask=batch.get("loss_mask"))
-    return output, partial(masked_loss, batch.get("loss_mask"))
+    return output, lambda losses: masked_loss(batch["loss_mask"], losses)
 
 
 def masked_loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -8,18 +8,24 @@ import inspect
 
 import pytest
 
-from tests.support.npu import Worker, load_cpu_kernels, load_pretend_device
+from tests.support.npu import Worker, enter_lane, load_pretend_device, select_npu_platform
 
 
 @pytest.fixture(scope="session")
 def npu_lane():
-    with Worker(load_cpu_kernels) as worker:
+    with Worker(enter_lane) as worker:
         yield worker
 
 
 @pytest.fixture(scope="session")
 def pretend_npu():
     with Worker(load_pretend_device) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="session")
+def npu_platform():
+    with Worker(select_npu_platform) as worker:
         yield worker
 
 

@@ -11,7 +11,9 @@ SP2 = f"{TP2} --sequence-parallel"
 PP2 = "--pipeline-model-parallel-size 2"
 INTERLEAVED = f"{PP2} --num-layers-per-virtual-pipeline-stage 1"
 # Small buckets, so that the output layer's weight arrives in a gather of its own.
-OVERLAPS = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 3000"
+OVERLAPS = """
+    --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 3000
+"""
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 CHEAP = "--recompute-norm --recompute-activation-function --loss-chunk-size 48"
 UNFUSED = """

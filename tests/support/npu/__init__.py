@@ -8,7 +8,7 @@ Each changes its process for good, so call one, once, in a `Worker` or another f
 from tests.support.npu.counting import count_operators
 from tests.support.npu.cpu_lane import enter_lane, load_cpu_kernels
 from tests.support.npu.kernels.registry import LimitError, calls
-from tests.support.npu.pretend import fake_npu, load_pretend_device
+from tests.support.npu.pretend import fake_npu, load_pretend_device, select_npu_platform
 from tests.support.npu.wheel import prepare
 from tests.support.npu.worker import Worker
 
@@ -22,4 +22,5 @@ __all__ = [
     "load_cpu_kernels",
     "load_pretend_device",
     "prepare",
+    "select_npu_platform",
 ]

@@ -6,7 +6,6 @@ from types import ModuleType
 from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 from torch.utils.checkpoint import DefaultDeviceType
 
-from mindspeed_adapter.ops import dispatch
 from tests.support.npu.kernels import registry
 from tests.support.npu.loader import import_torch_npu
 
@@ -21,6 +20,9 @@ def load_cpu_kernels() -> ModuleType:
 
 def enter_lane() -> None:
     """From here on, the adapter's operators take their NPU branches on CPU tensors."""
+    # Not at the top: the pretend device must be there before the adapter chooses a platform.
+    from mindspeed_adapter.ops import dispatch
+
     load_cpu_kernels()
     dispatch.KERNEL_DEVICE = "cpu"
 

@@ -1,5 +1,7 @@
 """One pretend device, on which fake tensors show where code puts its data."""
 
+import importlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -22,6 +24,13 @@ def load_pretend_device() -> ModuleType:
     for name in ("allreduce", "allgather_into_tensor", "reduce_scatter_tensor"):
         torch.library.register_fake(f"c10d::{name}_coalesced_", lambda *_, **__: FakeWork().boxed())
     return torch_npu
+
+
+def select_npu_platform() -> None:
+    """Load the pretend device, then let the adapter find it as it would find a real one."""
+    os.environ.pop("MINDSPEED_ADAPTER_PLATFORM", None)
+    load_pretend_device()
+    importlib.import_module("mindspeed_adapter")
 
 
 @contextmanager

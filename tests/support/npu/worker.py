@@ -1,9 +1,12 @@
 """Run functions in one long-lived process, keeping torch_npu out of the caller's."""
 
+import inspect
 import multiprocessing
 import pickle
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import spawn
+from unittest import mock
 
 import pytest
 
@@ -13,8 +16,11 @@ class Worker(ProcessPoolExecutor):
 
     def __init__(self, load: Callable[[], object]):
         super().__init__(1, multiprocessing.get_context("spawn"))
-        # Not an initializer, whose failure would reach the caller without its message.
-        self.submit(_discard_result, load).result()
+        # The adapter follows its workers, and would choose a platform before torch_npu is there.
+        unpatched = inspect.unwrap(spawn.get_preparation_data)
+        with mock.patch.object(spawn, "get_preparation_data", unpatched):
+            # Not an initializer, whose failure would reach the caller without its message.
+            self.submit(_discard_result, load).result()
 
     def __call__(self, function, /, *args, **kwargs):
         # Plain pickle: torch_npu replaces multiprocessing's tensor reducers with its own, and

@@ -1,0 +1,61 @@
+"""The cpu platform serves Megatron, and leaves its neighbours working."""
+
+import time
+
+import pytest
+import torch
+
+from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
+from tests.platforms import checks
+
+
+def test_cuda_tensors_are_cpu_tensors():
+    checks.check_tensors("cpu")
+    assert torch.nn.Linear(2, 2).cuda().weight.device.type == "cpu"
+    assert torch.ones(2, pin_memory=True).pin_memory().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("check", [checks.check_streams, checks.check_rng, checks.check_memory])
+def test_the_runtime(check):
+    check()
+
+
+def test_events_tell_the_time():
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    time.sleep(0.02)
+    end.record()
+    assert end.query() and 20 <= start.elapsed_time(end) < 5000
+
+
+def test_other_libraries_see_no_cuda():
+    import megatron.core  # noqa: F401
+    from transformers.utils import is_torch_cuda_available
+
+    assert not (torch.cuda.is_available() or is_torch_cuda_available())
+    assert not torch.cuda.is_current_stream_capturing()
+    assert torch.cuda.device_count() == 0
+    assert (torch.ones(1).type(), torch.ones(1).is_cuda) == ("torch.FloatTensor", False)
+
+
+def plus_ones(x: torch.Tensor):
+    return x.to(torch.float64) + torch.ones(2) + torch.zeros_like(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torch_tools_still_know_the_wrapped_functions():
+    x = torch.arange(2.0)
+    assert torch.jit.script(plus_ones)(x).tolist() == [1, 2]
+    assert torch.compile(plus_ones, backend="eager", fullgraph=True)(x).tolist() == [1, 2]
+    with torch.device("meta"):
+        assert torch.zeros(2).is_meta
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_products_are_fp32_products_rounded_once(dtype):
+    compute_half_products_in_fp32()
+    a, b, c = torch.randn(3, 40, 40, generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert (a @ b).equal((a.float() @ b.float()).to(dtype))
+    assert c.addmm(a, b, alpha=2).equal(c.float().addmm(a.float(), b.float(), alpha=2).to(dtype))
+    with pytest.raises(RuntimeError, match="dtype"):
+        a @ b.float()
