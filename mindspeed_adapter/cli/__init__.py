@@ -12,7 +12,12 @@ from mindspeed_adapter import __version__
 from mindspeed_adapter.errors import AdapterError
 
 COMMANDS = {
+    "doctor": "report the platform, the versions and known conflicts",
+    "selftest": "check each operator, and under torchrun the collectives, on this device",
+    "patches": "list the patches, or check them against the installed Megatron",
     "preprocess": "turn raw text into an indexed dataset",
+    "import-hf": "write a Hugging Face model as a Megatron checkpoint",
+    "export-hf": "write a Megatron checkpoint as a Hugging Face model",
     "run": "run an unmodified Megatron script with the patches installed",
 }
 

@@ -1,0 +1,1 @@
+"""The gates that `.ci/run` adds to the tests."""

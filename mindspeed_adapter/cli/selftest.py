@@ -1,0 +1,56 @@
+"""`selftest`: the acceptance test for a host."""
+
+import argparse
+import os
+import warnings
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from mindspeed_adapter import platforms
+from mindspeed_adapter.cli.table import markdown_table
+from mindspeed_adapter.diagnostics import operators
+from mindspeed_adapter.diagnostics.collectives import check_collectives
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
+
+# An accelerator's length is past the 2048 of the attention kernel's compressed mask.
+LENGTHS = {"cpu": 300, "npu": 2100, "cuda": 2100}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seq-length", type=int, help="tokens a sample (300 on the CPU, else 2100)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    platform = platforms.current()
+    length = LENGTHS[platform.name] if args.seq_length is None else args.seq_length
+    if not 16 <= length <= 8192:
+        raise AdapterError("--seq-length must be 16 to 8192: the plain formulas keep every score.")
+    platform.runtime.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    if platform.name == "cpu":
+        compute_half_products_in_fp32()
+    rows = [row for case in operators.cases(length) for row in operators.check(case)]
+
+    reports: list[Any] = [rows]
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group(platform.backend, timeout=timedelta(minutes=5))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            rows += check_collectives()
+        reports = [None] * dist.get_world_size()
+        dist.all_gather_object(reports, rows)
+        dist.destroy_process_group()
+    failures = [
+        f"rank {rank}: {row['check']} in {row['dtype']}: {row['result']} ({row['error']})"
+        for rank, report in enumerate(reports)
+        for row in report
+        if row["result"] != "ok"
+    ]
+    if os.environ.get("RANK", "0") == "0":
+        print(f"platform {platform.name} ({platform.why}), {len(reports)} rank(s)\n")
+        verdict = "\n".join(failures) or f"All {len(rows)} checks pass."
+        print(f"{markdown_table(rows)}\n\n{verdict}", flush=True)
+    return int(bool(failures))

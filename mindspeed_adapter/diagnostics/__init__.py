@@ -1,0 +1,1 @@
+"""What `patches`, `doctor` and `selftest` look at."""

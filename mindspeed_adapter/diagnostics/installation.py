@@ -1,0 +1,92 @@
+"""What is installed, and what about it is known to go wrong. This imports none of it."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from mindspeed_adapter.patches.megatron_import import (
+    CUDA_PACKAGES,
+    megatron_folder,
+    megatron_version,
+    version_problem,
+)
+from mindspeed_adapter.patching.imports import find_source
+from mindspeed_adapter.platforms import npu
+
+
+def package(name: str) -> tuple[str, Path] | None:
+    """The version and folder of torch or torch_npu, with the build tag that metadata omits."""
+    source = find_source(f"{name}.version")
+    if source is None:
+        return None
+    found = re.search(r"__version__ = ['\"](.+)['\"]", source.read_text(encoding="utf-8"))
+    return found[1] if found else "unknown", source.parent
+
+
+def cann() -> tuple[str, Path] | None:
+    """The toolkit that `set_env.sh` has selected."""
+    home = os.environ.get("ASCEND_HOME_PATH")
+    if not home or not os.path.isdir(home):
+        return None
+    for pattern in ("ascend_*_install.info", "*/ascend_*_install.info"):
+        for info in sorted(Path(home).glob(pattern)):
+            if found := re.search(r"^version=(.+)", info.read_text(errors="replace"), re.MULTILINE):
+                return found[1].strip(), Path(home)
+    return "unknown", Path(home)
+
+
+def components() -> dict[str, tuple[str, Path] | None]:
+    folder = megatron_folder()
+    return {
+        "megatron-core": (megatron_version(), folder) if folder else None,
+        "torch": package("torch"),
+        "torch_npu": package("torch_npu"),
+        "CANN": cann(),
+    }
+
+
+def problems(wants_npu: bool) -> Iterator[str]:
+    """Each with its remedy."""
+    if problem := version_problem():
+        yield problem
+    if not wants_npu:
+        return
+    yield from npu.environment_problems()
+    torch, torch_npu = package("torch"), package("torch_npu")
+    if torch_npu is None:
+        yield "torch_npu is not installed. Install the `npu` extra."
+    elif torch and _release(torch[0]) != _release(torch_npu[0]):
+        yield (
+            f"torch_npu {torch_npu[0]} does not match torch {torch[0]}. "
+            f"Install torch_npu=={_release(torch[0])}.*, or the torch that matches."
+        )
+    if torch and "+cu" in torch[0]:
+        yield f"torch {torch[0]} is a CUDA build, which torch_npu refuses. Install the CPU build."
+    if cann() is None:
+        yield "ASCEND_HOME_PATH names no CANN toolkit. Install CANN, and source its set_env.sh."
+
+
+def notes(on_cuda: bool) -> Iterator[str]:
+    """What works, but may not be what the user expects."""
+    copies = dict.fromkeys(Path(entry, "megatron").resolve() for entry in sys.path)
+    winner = megatron_folder()
+    for copy in copies:
+        if winner and copy != winner.resolve() and (copy / "core" / "package_info.py").is_file():
+            yield (
+                f"Megatron {megatron_version()} in {winner} hides {megatron_version(copy)} in "
+                f"{copy}. To use the second, take the first off PYTHONPATH."
+            )
+    for name in ("mindspeed", "mindspeed_llm"):
+        if find_source(name):
+            yield f"{name} is installed, and patches the same code. Remove its import from scripts."
+    for name in () if on_cuda else CUDA_PACKAGES:
+        if find_source(name):
+            yield f"{name} is hidden from Megatron, as it needs CUDA. `pip uninstall {name}` is safe."
+    if os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1":
+        yield "ASCEND_LAUNCH_BLOCKING=1 turns the task queue off. Unset it unless you are debugging."
+
+
+def _release(version: str) -> str:
+    return ".".join(version.split(".")[:2])

@@ -1,0 +1,163 @@
+"""Each operator, forward and backward on the present device, against its plain formula."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_adapter import platforms
+from mindspeed_adapter.diagnostics import formulas
+from mindspeed_adapter.ops.adamw import adamw_
+from mindspeed_adapter.ops.attention import attention
+from mindspeed_adapter.ops.rms_norm import rms_norm
+from mindspeed_adapter.ops.rope import rope
+from mindspeed_adapter.ops.swiglu import swiglu
+from mindspeed_adapter.parallel.vocab_loss import cross_entropy, linear_cross_entropy
+from mindspeed_adapter.platforms.devices import default_device
+
+# The largest error of any output or gradient, over that tensor's largest entry.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+
+
+@dataclass
+class Case:
+    """`inputs` are differentiated. `options` are passed by name, tensors among them too."""
+
+    name: str
+    fused: Callable
+    plain: Callable
+    inputs: list[Tensor]
+    options: dict[str, Any] = field(default_factory=dict)
+    dtypes: tuple[torch.dtype, ...] = tuple(TOLERANCES)
+
+
+def cases(length: int) -> Iterator[Case]:
+    """Two samples of `length` tokens, with 8 query heads on 2 KV heads."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    hidden = random(length, 2, 512)
+    yield Case("rms_norm", rms_norm, formulas.rms_norm, [hidden, random(512)], {"eps": 1e-5})
+    yield Case("swiglu", swiglu, formulas.swiglu, [random(length, 2, 2048)])
+
+    qkv = [random(length, 2, heads, 64) for heads in (8, 2, 2)]
+    half = 3 * random(length, 1, 1, 32)
+    for name, angles, interleaved in (
+        ("rope", half.repeat(1, 1, 1, 2), False),
+        ("rope, interleaved", half.repeat_interleave(2, -1), True),
+        ("rope, half the channels", half[..., :16].repeat(1, 1, 1, 2), False),
+    ):
+        tables = {"cos": angles.cos(), "sin": angles.sin(), "interleaved": interleaved}
+        yield Case(name, rope, formulas.rope, qkv[:1], tables)
+
+    padding = torch.arange(length) >= torch.tensor([length, 2 * length // 3]).view(2, 1, 1, 1)
+    masks: dict[str, dict[str, Any]] = {
+        "causal": {},
+        "window": {"window": length // 4},
+        "causal, padded": {"mask": padding},
+        "padded": {"mask": padding, "causal": False},
+        "any mask": {"mask": random(2, 1, length, length) > 0.5},
+    }
+    for name, options in masks.items():
+        options = options | {"scale": 0.125}
+        yield Case(f"attention, {name}", attention, formulas.attention, qkv, options)
+    yield Case("attention, dropout", _dropout_identities, _ones, qkv, dtypes=(torch.float32,))
+
+    labels = {"labels": torch.randint(2000, (length, 2), generator=generator)}
+    logits, weight = 3 * random(length, 2, 2000), random(2000, 512) / 16
+    yield Case("cross_entropy", cross_entropy, formulas.cross_entropy, [logits], labels)
+    chunked = (linear_cross_entropy, formulas.linear_cross_entropy)
+    yield Case("cross_entropy, chunked", *chunked, [hidden, weight], labels | {"chunk": 192})
+
+    state = {"state": torch.stack([random(length, 2048) for _ in range(4)])}
+    steps = (partial(_adamw_step, adamw_), partial(_adamw_step, formulas.adamw_))
+    yield Case("adamw", *steps, [], state, dtypes=(torch.float32,))
+
+
+def _adamw_step(update: Callable, state: Tensor) -> Tensor:
+    param, grad, mean, square = state = state.clone()
+    settings = {"step": 3, "lr": 0.1, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.3}
+    update([param], [grad], [mean], [square.abs_()], **settings)
+    return state
+
+
+def _dropout_identities(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """No formula can know the mask, so this returns two numbers that must be 1.
+
+    The output is linear in V, so <out, g> = <dV, V> only if backward used forward's mask. And
+    something must have been dropped, with the rest scaled to keep the mean.
+    """
+    value = value.detach().abs().requires_grad_()
+    out = attention(query.detach(), key.detach(), value, scale=0.125, dropout=0.25)
+    whole = attention(query, key, value, scale=0.125).detach()
+    (grad,) = torch.autograd.grad(out, value, out.detach())
+    is_fair = ((out.mean() / whole.mean() - 1).abs() < 0.05) & ((out - whole).abs().max() > 0.1)
+    return torch.stack(((grad * value).sum() / out.square().sum(), is_fair.float())).detach()
+
+
+def _ones(*inputs: Tensor) -> Tensor:
+    return inputs[0].new_ones(2)
+
+
+def check(case: Case) -> Iterator[dict[str, str]]:
+    """A row for each dtype. The reference is computed once, on the host, in float64."""
+    # Rounded so that every dtype holds exactly the same inputs.
+    case = _placed(_placed(case, torch.bfloat16, "cpu"), torch.float16, "cpu")
+    wanted = _run(case.plain, _placed(case, torch.float64, "cpu"))
+    for dtype in case.dtypes:
+        row = {"check": case.name, "dtype": str(dtype).removeprefix("torch.")}
+        row |= {"error": "", "limit": f"{TOLERANCES[dtype]:.0e}", "speed-up": ""}
+        try:
+            placed = _placed(case, dtype, default_device())
+            error = max(map(_error, _run(case.fused, placed), wanted))
+            if case.plain is not _ones:
+                speed_up = _seconds(case.plain, placed) / _seconds(case.fused, placed)
+                row["speed-up"] = f"{speed_up:.1f}x"
+        except RuntimeError as failure:  # One kernel that will not run must not hide the rest.
+            yield row | {"result": f"FAILED: {' '.join(str(failure).split())[:300]}"}
+            continue
+        result = "ok" if error <= TOLERANCES[dtype] else "MISMATCH"
+        yield row | {"error": f"{error:.1e}", "result": result}
+
+
+def _error(found: Tensor, wanted: Tensor) -> float:
+    error = (found.cpu().double() - wanted).abs().max() / wanted.abs().max()
+    return error.nan_to_num(torch.inf).item()
+
+
+def _placed(case: Case, dtype: torch.dtype, device: Any) -> Case:
+    def place(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return (value.to(dtype) if value.is_floating_point() else value).to(device)
+
+    options = {name: place(value) for name, value in case.options.items()}
+    return replace(case, inputs=[place(x) for x in case.inputs], options=options)
+
+
+def _run(function: Callable, case: Case) -> list[Tensor]:
+    inputs = [x.detach().requires_grad_() for x in case.inputs]
+    out = function(*inputs, **case.options)
+    if not out.requires_grad:
+        return [out]
+    # Uneven, the same in every dtype, and free of any device's random numbers.
+    grad = (torch.arange(out.shape[-1]) % 7 - 2.5).to(out.dtype).to(out.device).expand_as(out)
+    grad = grad * (torch.arange(len(out)) % 3 + 1).to(grad).view(-1, *[1] * (out.dim() - 1))
+    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
+
+
+def _seconds(function: Callable, case: Case) -> float:
+    times = []
+    for _ in range(3):
+        platforms.current().runtime.synchronize()
+        start = time.perf_counter()
+        _run(function, case)
+        platforms.current().runtime.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
