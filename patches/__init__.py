@@ -39,6 +39,7 @@ FEATURE_MODULES = (
     "checkpoint_save",
     "checkpoint_async",
     "checkpoint_load",
+    "hf",  # After those, so that it decides first whether there is a checkpoint to load.
 )
 
 

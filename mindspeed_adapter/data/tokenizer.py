@@ -54,16 +54,19 @@ def load_tokenizer(args: Namespace) -> Any:
         source = f" from {args.tokenizer_model}" if args.tokenizer_model else ""
         raise AdapterError(f"cannot load {args.tokenizer_type}{source}: {error}") from error
     if args.tokenizer_type in HUGGING_FACE:
-        inner = tokenizer._tokenizer.tokenizer
-        # Given only a model's config, transformers makes up a tokenizer that drops all text.
-        if inner.vocab_size <= len(inner.all_special_tokens):
-            raise AdapterError(
-                f"{args.tokenizer_model} has no vocabulary. Copy the model's tokenizer.json or "
-                "tokenizer.model into it."
-            )
+        require_vocabulary(tokenizer, args.tokenizer_model)
         # Documents are cut into sequences later, so a warning about their length is untrue.
-        inner.model_max_length = sys.maxsize
+        tokenizer._tokenizer.tokenizer.model_max_length = sys.maxsize
     return tokenizer
+
+
+def require_vocabulary(tokenizer: Any, name: str) -> None:
+    """Given only a model's config, transformers makes up a tokenizer that drops all text."""
+    inner = tokenizer._tokenizer.tokenizer
+    if inner.vocab_size <= len(inner.all_special_tokens):
+        raise AdapterError(
+            f"{name} has no vocabulary. Copy the model's tokenizer.json or tokenizer.model into it."
+        )
 
 
 def end_of_document(tokenizer: Any) -> int:

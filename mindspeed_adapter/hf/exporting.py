@@ -1,0 +1,131 @@
+"""Writing a Megatron checkpoint as a Hugging Face model, one shard at a time."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf import files, tokenizer
+from mindspeed_adapter.hf.families import read_config, read_origin, write_config
+from mindspeed_adapter.hf.importing import EXTRAS
+from mindspeed_adapter.hf.settings import describe, differences, spell
+from mindspeed_adapter.hf.source import Source, report
+from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
+from mindspeed_adapter.hf.table import Weight
+
+
+def export_model(
+    checkpoint: Path, folder: Path, like: str | None, dtype: str | None, shard_bytes: float
+) -> None:
+    """`like` names the model that the checkpoint came from, if it does not say so itself."""
+    stored = open_checkpoint(checkpoint)
+    arguments, origin = stored.arguments, read_origin(stored.arguments)
+    homes = [str(checkpoint / EXTRAS), str(checkpoint.parent / EXTRAS)]
+    homes = [home for home in homes if Path(home).is_dir()] + ([origin["name"]] if origin else [])
+    if like:
+        source = Source(like)
+        homes = [str(source.folder)]
+        origin = origin if origin.get("config") == source.config else source.origin()
+    config = origin.get("config", {})
+    published = read_config(config)[1] if config else {}
+    settings = describe(arguments, published)
+    tokens = tokenizer.find(arguments, homes, prefer_home=bool(like))
+    settings.vocab_size = _vocabulary(stored, published, tokens)
+    family, config = write_config(settings, tokens.special_ids | config)
+    for dest in differences(settings, published):
+        ours, theirs = spell(dest, getattr(settings, dest)), spell(dest, published[dest])
+        print(f"The checkpoint has {ours}, where the source model had {theirs}.", file=sys.stderr)
+    weights = list(family.weights(settings))
+    _check(stored, weights)
+
+    if dtype:
+        origin = origin | {"dtype": dtype, "other_dtypes": {}}
+    with files.locked(folder), files.staged(folder, "config.json") as staging:
+        written = _write_shards(_tensors(stored, weights, origin), staging, shard_bytes)
+        for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:
+            config[entry] = origin.get("dtype") or written
+        files.write_json(staging / "config.json", config)
+        tokenizer.write(tokens, staging)
+
+
+def _vocabulary(stored: Sharded | PerRank, published: dict, tokens: tokenizer.Found) -> int:
+    """Every row that stands for a token. Where nothing says how many do, every row."""
+    shape = stored.shape(Weight("embedding.word_embeddings.weight", {}, cut=0))
+    if not shape:
+        raise AdapterError("The checkpoint has no embedding.word_embeddings.weight.")
+    if not (published or tokens.size):
+        print(
+            f"Nothing says which of the {shape[0]} rows of the vocabulary are padding, so all are "
+            "kept. --hf-model trims them to a model's.",
+            file=sys.stderr,
+        )
+        return shape[0]
+    known = [published.get("vocab_size"), stored.arguments.get("vocab_size"), tokens.size]
+    return min(max(filter(None, known)), shape[0])
+
+
+def _check(stored: Sharded | PerRank, weights: list[Weight]) -> None:
+    problems = []
+    for weight in weights:
+        if (shape := stored.shape(weight)) is None:
+            problems.append(f"The tensor {weight.name} is missing from the checkpoint.")
+        elif not weight.fits(shape):
+            problems.append(
+                f"The tensor {weight.name} has the shape {list(shape)}, and the checkpoint's "
+                f"arguments give {list(weight.shape)}."
+            )
+    for name in sorted(stored.extra(weights)):
+        problems.append(f"The checkpoint's tensor {name} has no place in a Hugging Face model.")
+    report(problems)
+
+
+def _tensors(
+    stored: Sharded | PerRank, weights: list[Weight], origin: dict[str, Any]
+) -> Iterator[tuple[str, Tensor]]:
+    for weight in tqdm(weights, desc="export", unit="tensor"):
+        parts = weight.split(stored.read(weight))
+        if weight.twin and weight.twin in origin.get("twins", ()):
+            parts[weight.twin] = next(iter(parts.values())).clone()
+        for name, part in parts.items():
+            dtype = origin.get("other_dtypes", {}).get(name, origin.get("dtype"))
+            cast = part.to(getattr(torch, dtype)) if dtype else part
+            if cast.dtype == torch.float16 != part.dtype and cast.isinf().any():
+                raise AdapterError(f"{name} is too large for float16. Pass --dtype bfloat16.")
+            yield name, cast.contiguous()
+
+
+def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path, limit: float) -> str:
+    """Write the safetensors files and their index. Returns the first tensor's dtype."""
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    size, total, dtype = 0, 0, ""
+
+    def flush() -> None:
+        save_file(held, folder / str(len(shards)), {"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and size + tensor.nbytes > limit:
+            flush()
+            size = 0
+        held[name], size, total = tensor, size + tensor.nbytes, total + tensor.nbytes
+        dtype = dtype or str(tensor.dtype).removeprefix("torch.")
+    flush()
+
+    places = {}
+    for number, names in enumerate(shards):
+        suffix = f"-{number + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        path = (folder / str(number)).rename(folder / f"model{suffix}.safetensors")
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner.
+        places |= dict.fromkeys(names, path.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        files.write_json(folder / "model.safetensors.index.json", index)
+    return dtype

@@ -1,0 +1,80 @@
+"""From config.json to a family and its settings, and back."""
+
+import copy
+from argparse import Namespace
+from typing import Any
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf import llama
+from mindspeed_adapter.hf.options import require
+from mindspeed_adapter.hf.settings import differences, spell
+from mindspeed_adapter.hf.table import Family
+
+# A model that was trained from scratch is exported as the first of these that can express it.
+FAMILIES = {f.model_type: f for f in (llama.LLAMA, llama.MISTRAL, llama.QWEN2, llama.QWEN3)}
+ORIGIN_VERSION = 1
+
+
+def read_origin(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint's arguments remember of the model that its run started from, if any."""
+    origin = arguments.get("hf_origin") or {}
+    if origin and origin["version"] != ORIGIN_VERSION:
+        raise AdapterError("A newer mindspeed_adapter wrote this checkpoint. Upgrade to read it.")
+    return origin
+
+
+def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+    """The family and the settings that a config.json describes."""
+    from transformers import AutoConfig
+
+    require("model_type", entries.get("model_type"), *FAMILIES)
+    family = FAMILIES[entries["model_type"]]
+    if entries.get("architectures"):
+        require("architectures", entries["architectures"], [family.architecture])
+    if entries.get("quantization_config"):
+        raise AdapterError("quantization_config is not supported. Use the unquantized model.")
+    if "AutoModelForCausalLM" in (entries.get("auto_map") or ()):
+        raise AdapterError(
+            "auto_map names the model's own code, which is never run. If that code computes the "
+            f"same as transformers' {family.architecture}, remove the entry."
+        )
+    try:
+        # transformers supplies each family's defaults, and edits what it is given.
+        settings = family.settings(AutoConfig.for_model(**copy.deepcopy(entries)))
+    except AdapterError:
+        raise
+    except Exception as error:  # Its validators raise many types.
+        raise AdapterError(f"transformers refuses it: {' '.join(str(error).split())}") from error
+    for dest, entry in family.copied.items():
+        if type(settings[dest]) is int and settings[dest] < 1 and dest != "attention_dropout":
+            raise AdapterError(f"{entry} is {settings[dest]}. It must be above 0.")
+    return family, settings
+
+
+def write_config(settings: Namespace, source: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+    """The config.json for `settings`, keeping what else the `source` config had.
+
+    A family fits only if reading its config back gives the same settings, so none can be lost.
+    """
+    attempts = []
+    for family in sorted(FAMILIES.values(), key=lambda f: f.model_type != source.get("model_type")):
+        if family.model_type == source.get("model_type"):
+            if not differences(settings, read_config(source)[1]):
+                return family, dict(source)
+            kept = {name: x for name, x in source.items() if name != "rope_parameters"}
+        else:
+            kept = {name: x for name, x in source.items() if name.endswith("_token_id")}
+        entries = kept | family.config(settings)
+        try:
+            lost = differences(settings, read_config(entries)[1])
+        except AdapterError as error:
+            attempts.append(([str(error)], family))
+            continue
+        if not lost:
+            return family, entries
+        attempts.append(([spell(dest, getattr(settings, dest)) for dest in lost], family))
+    lost, nearest = min(attempts, key=lambda attempt: len(attempt[0]))
+    raise AdapterError(
+        f"No supported architecture ({', '.join(FAMILIES)}) can express this model. The nearest, "
+        f"{nearest.architecture}, cannot have: {'; '.join(lost)}."
+    )

@@ -1,0 +1,191 @@
+"""A Hugging Face model: its folder, its config and its tensors."""
+
+import pickle
+import re
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.hf.families import ORIGIN_VERSION, read_config
+from mindspeed_adapter.hf.files import MappedFiles, read_json
+from mindspeed_adapter.hf.table import Shape, Weight
+
+# In transformers' order of preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "merges.txt"]
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+SHOWN = 8
+
+
+def locate(name: str, patterns: list[str] = SMALL_FILES, revision: str | None = None) -> Path:
+    """The folder `name`, or the Hub's cache of that repository with the files that match."""
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    if Path(name).exists():
+        raise AdapterError(f"{name} is a file. Name the model's folder, which holds config.json.")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise AdapterError(f"The model folder {name} does not exist.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
+    except Exception as error:  # The Hub's, the HTTP client's or the disk's.
+        cause = " ".join(str(error).split())
+        raise AdapterError(f"{name} is no folder, and the Hub does not give it: {cause}") from error
+
+
+def report(problems: list[str]) -> None:
+    """Raise the first few problems. A wrong model would give one for each of its tensors."""
+    rest = [f"And {len(problems) - SHOWN} more."] if len(problems) > SHOWN else []
+    raise_problems(problems[:SHOWN] + rest)
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        self.name, self.folder = name, locate(name)
+        path = self.folder / "config.json"
+        if not path.is_file():
+            raise AdapterError(f"{name} has no config.json, so it is no Hugging Face model.")
+        self.config = read_json(path)
+        try:
+            self.family, self.settings = read_config(self.config)
+        except AdapterError as error:
+            raise AdapterError(f"{path}: {error}") from error
+        self.files = MappedFiles(_open)
+        self.paths: dict[str, Path] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.dtypes: dict[str, str] = {}
+        self.twins: dict[str, str] = {}
+
+    def weight_file(self) -> Path | None:
+        return next((self.folder / n for n in WEIGHT_FILES if (self.folder / n).exists()), None)
+
+    def download(self) -> None:
+        """Fetch a Hub model's weights, from the commit that its config came from."""
+        if not Path(self.name).is_dir():
+            locate(self.name, ["model*.safetensors"], self.folder.name)
+            if "safetensors" not in str(self.weight_file()):
+                locate(self.name, ["pytorch_model*.bin"], self.folder.name)
+
+    def open(self, settings: Namespace) -> list[Weight]:
+        """Check the tensors against the table, and return the weights of a model of `settings`.
+
+        That model may have fewer layers, and a larger vocabulary. Only headers are read.
+        """
+        self._index()
+        own = Namespace(**{**vars(settings), "vocab_size": self.settings["vocab_size"]})
+        weights = list(self.family.weights(own))
+        whole = self.family.weights(Namespace(**self.settings))
+        known = {name for weight in (*whole, *weights) for name in (*weight.parts, weight.twin)}
+        problems = []
+        for weight in weights:
+            for name, shape in weight.parts.items():
+                present = [each for each in (name, weight.twin) if each in self.shapes]
+                if not present:
+                    problems.append(f"The tensor {name} is missing from {self.name}.")
+                elif weight.twin in present:
+                    self.twins[name] = weight.twin
+                problems += [text for each in present for text in self._check(each, shape)]
+        problems += [
+            f"{self.paths[name]} has the tensor {name}, and the model of config.json has none."
+            for name in self.shapes
+            if name not in known and not name.endswith(self.family.ignored)
+        ]
+        report(problems)
+        return weights
+
+    def dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, self.dtypes.get(name) or self.dtypes[self.twins[name]])
+
+    def read(self, name: str, box: tuple[slice, ...]) -> Tensor:
+        """A box of a published tensor. It may be a view of the file."""
+        names = [each for each in (name, self.twins.get(name)) if each in self.paths]
+        first, *others = (self._read(each, box) for each in names)
+        if others and not torch.equal(first, others[0]):
+            raise AdapterError(
+                f"{self.name} has tie_word_embeddings, but {names[1]} differs from {name}. Set "
+                "it to false in config.json, or pass --untie-embeddings-and-output-weights."
+            )
+        return first
+
+    def origin(self) -> dict[str, Any]:
+        """What checkpoints remember of the source, so that an export can resemble it."""
+        usual = Counter(self.dtypes.values()).most_common(1)
+        dtype = usual[0][0] if usual else self.config.get("dtype", self.config.get("torch_dtype"))
+        return {
+            "version": ORIGIN_VERSION,
+            "name": str(self.folder) if Path(self.name).is_dir() else self.name,
+            "config": self.config,
+            "dtype": dtype if dtype in DTYPES.values() else None,
+            "other_dtypes": {name: each for name, each in self.dtypes.items() if each != dtype},
+            "twins": sorted(twin for name, twin in self.twins.items() if name in self.paths),
+        }
+
+    def _check(self, name: str, shape: Shape) -> list[str]:
+        if self.dtypes[name] not in DTYPES.values():
+            return [f"The tensor {name} is {self.dtypes[name]}. Use the unquantized model."]
+        if self.shapes[name] != shape:
+            return [
+                f"The tensor {name} has the shape {list(self.shapes[name])}, and config.json "
+                f"gives {list(shape)}."
+            ]
+        return []
+
+    def _read(self, name: Any, box: tuple[slice, ...]) -> Tensor:
+        file = self.files[self.paths[name]]
+        return self.files.touch(
+            (file[name] if isinstance(file, dict) else file.get_slice(name))[box]
+        )
+
+    def _index(self) -> None:
+        first = self.weight_file()
+        if first is None:
+            raise AdapterError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")
+        paths = [first]
+        if first.suffix == ".json":
+            listed = read_json(first).get("weight_map")
+            if not isinstance(listed, dict):
+                raise AdapterError(f"{first} has no weight_map. Download it again.")
+            paths = [self.folder / name for name in sorted(set(map(str, listed.values())))]
+        for path in paths:
+            file = _open(path)
+            for name in file.keys():  # noqa: SIM118 (a safetensors file cannot be iterated)
+                if self.paths.setdefault(name, path) != path:
+                    raise AdapterError(f"The tensor {name} is in {self.paths[name]} and {path}.")
+                if isinstance(file, dict):
+                    shape, dtype = file[name].shape, str(file[name].dtype).removeprefix("torch.")
+                else:
+                    header = file.get_slice(name)
+                    shape, dtype = header.get_shape(), header.get_dtype()
+                self.shapes[name], self.dtypes[name] = tuple(shape), DTYPES.get(dtype, dtype)
+
+
+def _open(path: Path) -> Any:
+    try:
+        if path.suffix == ".safetensors":
+            return safe_open(path, "pt")
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+            raise pickle.UnpicklingError
+        return tensors
+    except pickle.UnpicklingError as error:
+        raise AdapterError(
+            f"{path} holds more than tensors, and unpickling that could run code. Use the "
+            "model's safetensors files."
+        ) from error
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise AdapterError(
+            f"{path} cannot be read: {str(error).splitlines()[0]}. If it is cut short, or is a "
+            "Git LFS pointer, download it again."
+        ) from error

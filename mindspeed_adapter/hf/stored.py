@@ -1,0 +1,166 @@
+"""Whole tensors out of a Megatron checkpoint of any layout, in one process."""
+
+import math
+import re
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from megatron.core.dist_checkpointing import load_common_state_dict
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from mindspeed_adapter.checkpoints.folder import TRACKER, iteration_folder, read_tracker
+from mindspeed_adapter.checkpoints.locate import read_index, require_whole_shards
+from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
+from mindspeed_adapter.checkpoints.pickles import load_rank_file
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.files import MappedFiles
+from mindspeed_adapter.hf.table import Shape, Weight
+
+LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
+
+
+def open_checkpoint(folder: Path) -> "Sharded | PerRank":
+    """`folder` is what `--load` takes, or one step's folder inside that."""
+    if (iteration := read_tracker(folder)) is not None:
+        folder = iteration_folder(folder, iteration)
+    if (folder / "metadata.json").is_file():
+        return Sharded(folder)
+    if any(folder.glob("mp_rank_*")):
+        return PerRank(folder)
+    raise AdapterError(
+        f"{folder} is no whole `torch` or `torch_dist` checkpoint. Name the folder that was "
+        f"given to --save, which holds {TRACKER}, or an iter_* folder in it."
+    )
+
+
+class Sharded:
+    """The `torch_dist` format."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.reader = folder, dcp.FileSystemReader(folder)
+        require_whole_shards(folder)
+        metadata = read_index(folder)
+        if (folder / "common.pt").exists():
+            common = load_rank_file(folder / "common.pt")
+        else:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    common = load_common_state_dict(str(folder))
+            except dcp.CheckpointException as error:
+                cause = error.failures[0][0]
+                raise AdapterError(f"The arguments in {folder} cannot be read: {cause}") from error
+        self.reader.set_up_storage_reader(metadata, True)
+        self.arguments = _arguments(common)
+        self.tensors = {
+            key: entry
+            for key, entry in metadata.state_dict_metadata.items()
+            if isinstance(entry, TensorStorageMetadata)
+            and not key.startswith(("optimizer.", "chained_"))
+            and not is_extra_state(key)
+        }
+
+    def extra(self, weights: list[Weight]) -> set[str]:
+        return set(self.tensors) - {weight.key for weight in weights}
+
+    def shape(self, weight: Weight) -> Shape | None:
+        if weight.key not in self.tensors:
+            return None
+        size, stacked = tuple(self.tensors[weight.key].size), len(weight.index)
+        return size if weight.stack and size[:stacked] != weight.stack[2] else size[stacked:]
+
+    def read(self, weight: Weight) -> Tensor:
+        entry = self.tensors[weight.key]
+        sizes = torch.Size((1,) * len(weight.index) + weight.shape)
+        box = ChunkStorageMetadata(torch.Size(weight.index + (0,) * len(weight.shape)), sizes)
+        items = create_read_items_for_chunk_list(weight.key, entry, [box])
+        if sum(math.prod(item.lengths) for item in items) != sizes.numel():
+            raise AdapterError(f"{self.folder} holds only a part of {weight.name}.")
+        whole = torch.empty(sizes, dtype=entry.properties.dtype)
+
+        def target(item: dcp.ReadItem) -> Tensor:
+            places = zip(item.dest_offsets, item.lengths, strict=True)
+            return whole[tuple(slice(at, at + length) for at, length in places)]
+
+        planner: Any = SimpleNamespace(resolve_tensor=target, commit_tensor=lambda *_: None)
+        try:
+            self.reader.read_data(dcp.LoadPlan(items), planner)
+        except Exception as error:
+            raise AdapterError(f"{weight.name} in {self.folder} is damaged: {error}") from error
+        return whole.view(weight.shape)
+
+
+class PerRank:
+    """The `torch` format: a file for each tensor-parallel rank of each pipeline stage."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = MappedFiles(load_rank_file)
+        ranks = [[int(n) for n in re.findall(r"\d+", p.name)] for p in folder.glob("mp_rank_*")]
+        first = min(folder.glob("mp_rank_*")) / "model_optim_rng.pt"
+        self.arguments = _arguments(self.files[first])
+        if (self.arguments.get("expert_model_parallel_size") or 1) > 1:
+            raise AdapterError("No supported architecture has --expert-model-parallel-size.")
+        tp = self.arguments.get("tensor_model_parallel_size") or max(r[0] for r in ranks) + 1
+        pp = self.arguments.get("pipeline_model_parallel_size") or len(ranks) // tp
+        suffixes = [f"_{stage:03d}" for stage in range(pp)] if pp > 1 else [""]
+        stages = [
+            [folder / f"mp_rank_{rank:02d}{suffix}" / first.name for rank in range(tp)]
+            for suffix in suffixes
+        ]
+        chunks = sorted(
+            (int(chunk[5:] or 0), number, chunk)
+            for number, paths in enumerate(stages)
+            for chunk in self.files[paths[0]]
+            if re.fullmatch(r"model\d*", chunk)
+        )
+        # A name with its layer's number in the whole model -> (files, chunk, name in the files).
+        self.places: dict[str, tuple[list[Path], str, str]] = {}
+        before = 0
+        for _, number, chunk in chunks:  # Layers go round the stages once for each virtual chunk.
+            state, count = self.files[stages[number][0]][chunk], 0
+            for key in (k for k, x in state.items() if x is not None and not is_extra_state(k)):
+                name = local_name(key)
+                if layer := LAYER.match(name):
+                    name = f"decoder.layers.{before + int(layer[1])}.{name[layer.end() :]}"
+                    count = max(count, int(layer[1]) + 1)
+                self.places.setdefault(name, (stages[number], chunk, key))
+            before += count
+
+    def extra(self, weights: list[Weight]) -> set[str]:
+        # The last stage keeps a copy of a tied embedding.
+        copies = {"output_layer.weight" for weight in weights if weight.twin}
+        return set(self.places) - {local_name(weight.name) for weight in weights} - copies
+
+    def shape(self, weight: Weight) -> Shape | None:
+        shapes = {None if piece is None else piece.shape for piece in self._pieces(weight)}
+        if len(shapes) > 1:
+            raise AdapterError(f"The checkpoint's ranks disagree about the shape of {weight.name}.")
+        if not shapes:
+            return None
+        ranks = len(self._pieces(weight))
+        return tuple(n * ranks if axis == weight.cut else n for axis, n in enumerate(shapes.pop()))
+
+    def read(self, weight: Weight) -> Tensor:
+        pieces = self._pieces(weight)
+        if weight.cut is None:
+            return self.files.touch(pieces[0]).clone()
+        if weight.blocks:
+            counts = [rows // len(pieces) for rows in weight.blocks]
+            blocks = zip(*(piece.split(counts) for piece in pieces), strict=True)
+            pieces = [piece for block in blocks for piece in block]
+        return self.files.touch(torch.cat(pieces, weight.cut))
+
+    def _pieces(self, weight: Weight) -> list:
+        paths, chunk, key = self.places.get(local_name(weight.name), ([], "", ""))
+        return [self.files[path].get(chunk, {}).get(key) for path in paths]
+
+
+def _arguments(state: dict[str, Any]) -> dict[str, Any]:
+    if state.get("checkpoint_version", 3.0) < 2:
+        raise AdapterError("Checkpoints before version 2 order their attention heads otherwise.")
+    return dict(getattr(state.get("args"), "__dict__", {}))

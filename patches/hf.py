@@ -1,0 +1,167 @@
+"""Starting from a Hugging Face model."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from mindspeed_adapter.patches.feature import Feature
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("hf")
+
+RETIRE = "Megatron loads Hugging Face models."
+
+feature.flag(
+    "--hf-model",
+    "A Hugging Face folder or Hub id, which gives the architecture, the weights and the "
+    "tokenizer. Explicit flags win, and so does a checkpoint in `--load`.",
+    metavar="DIR_OR_HUB_ID",
+)
+feature.flag(
+    "--enable-hf2mg-convert",
+    "`--load` names a Hugging Face folder, which is read as `--hf-model` is.",
+    status="alias",
+    action="store_true",
+)
+feature.flag("--model-type-hf", "Must agree with the model's config.json, which decides.", type=str)
+feature.flag(
+    "--mg-save-dir",
+    "Keep a `torch_dist` copy of the Hugging Face model here, rewritten when the source changes.",
+    type=str,
+)
+EXPORT = "Run `mindspeed-adapter export-hf` on the checkpoint instead."
+for _name in ("--enable-mg2hf-convert", "--only-convert-last-checkpoint"):
+    feature.flag(_name, EXPORT, status="refused", action="store_true")
+for _name in ("--hf-save-dir", "--hf-cfg-dir"):
+    feature.flag(_name, EXPORT, status="refused", type=str)
+
+
+def _has_model(args: Namespace) -> bool:
+    return bool(getattr(args, "hf_model", None) or getattr(args, "enable_hf2mg_convert", False))
+
+
+@feature.check
+def check_flags(args: Namespace) -> Iterator[str]:
+    for flag in feature.flags:
+        if flag.status == "refused" and getattr(args, flag.dest):
+            yield f"{flag.name} is not supported. {EXPORT}"
+    if args.hf_model == "":
+        yield "--hf-model is empty. Name a folder or a Hub id."
+    for dest in ("model_type_hf", "mg_save_dir"):
+        if getattr(args, dest) and not args.hf_model:
+            yield f"--{dest.replace('_', '-')} needs --enable-hf2mg-convert or --hf-model."
+    # Megatron would find no checkpoint there, and train from random weights.
+    names = {path.name for path in Path(args.load).glob("*")} if args.load else set()
+    if ".partial" in names and "latest_checkpointed_iteration.txt" not in names:
+        yield f"--load {args.load} is an unfinished conversion. Run `import-hf` again."
+
+
+@feature.wrap(
+    "megatron.training.arguments:parse_args",
+    "A typed flag wins over the model's setting, even where it equals the parser's default.",
+    retire=RETIRE,
+)
+def note_typed_flags(
+    original: Callable, extra_args_provider: Callable | None = None, *more: Any, **kwargs: Any
+) -> Any:
+    parsers = []
+
+    def keep_parser(parser: ArgumentParser) -> ArgumentParser:
+        parsers.append(extra_args_provider(parser) if extra_args_provider else parser)
+        return parsers[0]
+
+    args = original(keep_parser, *more, **kwargs)
+    if _has_model(args) or getattr(args, "use_checkpoint_args", False):
+        from mindspeed_adapter.hf.flags import note_unset_flags
+
+        note_unset_flags(args, parsers[0])
+    return args
+
+
+@feature.wrap(
+    "megatron.training.arguments:validate_args",
+    "The model's settings become arguments before anything reads those.",
+    retire=RETIRE,
+)
+def take_settings_from_model(original: Callable, args: Any, *more: Any, **kwargs: Any) -> Any:
+    if not _has_model(args):
+        vars(args).pop("unset_flags", None)
+        return original(args, *more, **kwargs)
+    from mindspeed_adapter.hf import flags
+
+    flags.adopt_model(args)
+    args = original(args, *more, **kwargs)
+    if args.mg_save_dir:
+        flags.keep_cache(args)
+    return args
+
+
+@feature.wrap(
+    "megatron.training.checkpointing:load_args_from_checkpoint",
+    "`--use-checkpoint-args` restores only part of a Hugging Face model's settings.",
+    retire="It restores every setting of the model.",
+)
+def take_settings_from_checkpoint(original: Callable, args: Any, *more: Any, **kwargs: Any) -> Any:
+    from mindspeed_adapter.hf.flags import adopt_checkpoint
+
+    result = original(args, *more, **kwargs)
+    if isinstance(result, tuple):  # With nothing to load, it returns the arguments alone.
+        adopt_checkpoint(*result)
+    return result
+
+
+@feature.wrap(
+    "megatron.training.global_vars:_build_tokenizer",
+    "Refuse a tokenizer that is empty or too large, and record what an export needs of it.",
+    retire=RETIRE,
+)
+def record_tokenizer(original: Callable, args: Any) -> Any:
+    from mindspeed_adapter.hf.tokenizer import reading_boms, record
+
+    with reading_boms() if _has_model(args) else nullcontext():
+        tokenizer = original(args)
+    record(args, tokenizer)
+    return tokenizer
+
+
+@feature.wrap(
+    "megatron.training.training:setup_model_and_optimizer",
+    "It loads weights only when it is given a checkpoint folder.",
+    retire=RETIRE,
+)
+def ask_for_weights(original: Callable, *more: Any, **kwargs: Any) -> Any:
+    from megatron.training import get_args
+
+    args = get_args()
+    if not _has_model(args) or args.pretrained_checkpoint:
+        return original(*more, **kwargs)
+    with swapped(args, pretrained_checkpoint=args.hf_model):
+        return original(*more, **kwargs)
+
+
+@feature.wrap(
+    "megatron.training.checkpointing:load_checkpoint",
+    "Until `--load` holds a checkpoint, the weights are the Hugging Face model's.",
+    retire=RETIRE,
+)
+def load_model_or_checkpoint(
+    original: Callable, ddp_model: Any, optimizer: Any, *more: Any, **kwargs: Any
+) -> Any:
+    from megatron.training import get_args
+
+    args = get_args()
+    if not _has_model(args) or args.pretrained_checkpoint != args.hf_model:
+        return original(ddp_model, optimizer, *more, **kwargs)
+    from mindspeed_adapter.hf import load
+
+    with swapped(args, pretrained_checkpoint=None):
+        context = kwargs.get("checkpointing_context")
+        if load.has_checkpoint(args, context) or args.exit_on_missing_checkpoint:
+            load.drop_finetune(args)
+            return original(ddp_model, optimizer, *more, **kwargs)
+    load.load_weights(ddp_model, args)
+    if optimizer is not None:
+        optimizer.reload_model_params()
+    return 0, 0
