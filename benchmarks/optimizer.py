@@ -72,7 +72,7 @@ def optimizer_seconds(trainer: MegatronTrainer) -> float:
 def measure() -> list[dict[str, Any]]:
     with Remote(partial(build, False)) as ordinary, Remote(partial(build, True)) as split:
         trainers = dict(zip(NAMES.values(), (ordinary, split), strict=True))
-        seconds = list(median_step_seconds(trainers, rounds=7).values())
+        seconds = list(median_step_seconds(trainers).values())
         turns = [[each(optimizer_seconds) for each in trainers.values()] for _ in range(15)]
     alone = [statistics.median(times) for times in zip(*turns, strict=True)]
     rows = [
