@@ -32,7 +32,7 @@ TRAINING = f"""
 
 @dataclass
 class Reference:
-    """Tensors are whole, under Megatron's names with global layer numbers."""
+    """Tensors are whole, under Megatron's names with global layer and expert numbers."""
 
     flags: str
     samples: list[dict]
@@ -55,16 +55,26 @@ def make_samples(vocab, length):
     return samples
 
 
-def reference(model, to_megatron, flags, length):
-    """Train `model`. `to_megatron(tensors)` renames and fuses a dict keyed like its parameters."""
+def reference(model, to_megatron, flags, length, extra_loss=None, after_step=None):
+    """Train `model`. `to_megatron(tensors)` renames and fuses a dict keyed like its state.
+
+    `extra_loss(batch)` is added to each micro-batch's mean loss, after its forward pass.
+    `after_step()` may update buffers.
+    """
     torch.manual_seed(0)
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():
         # Norm weights of exactly 1 and biases of 0 would hide mistakes.
         torch.nn.init.normal_(parameter, mean=float("norm" in name and "weight" in name), std=0.1)
 
+    stored = model.state_dict()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    for buffer in buffers.values():
+        torch.nn.init.normal_(buffer, std=0.05)
+
     def snapshot(read):
-        return to_megatron({name: read(p).detach().clone() for name, p in parameters.items()})
+        tensors = {name: read(p) for name, p in parameters.items()} | buffers
+        return to_megatron({name: x.detach().clone() for name, x in tensors.items()})
 
     groups = [
         {"params": [p for p in parameters.values() if p.dim() > 1], "weight_decay": DECAY},
@@ -78,12 +88,16 @@ def reference(model, to_megatron, flags, length):
         logits = model(batch["tokens"]).logits
         losses.append(F.cross_entropy(logits.transpose(1, 2), batch["labels"], reduction="none"))
         mean = (losses[-1] * batch["loss_mask"]).sum() / batch["loss_mask"].sum()
+        if extra_loss is not None:
+            mean = mean + extra_loss(batch)
         (mean * MICRO_BATCH / GLOBAL_BATCH).backward()
         if (start + MICRO_BATCH) % GLOBAL_BATCH == 0:
             gradients.append(snapshot(lambda p: p.grad))
             torch.nn.utils.clip_grad_norm_(parameters.values(), CLIP)
             optimizer.step()
             optimizer.zero_grad()
+            if after_step is not None:
+                after_step()
     flags += f" --seq-length {length} --padded-vocab-size {model.config.vocab_size}"
     flags += f" --vocab-size {model.config.vocab_size}"
     return Reference(
@@ -126,16 +140,19 @@ def train_and_compare(expected, flags, prepare=None):
         chunks, optimizer, scheduler = original(*args, **kwargs)
         parameters.update(named_globally(chunks))
         for (name, _), parameter in parameters.items():
-            parameter.data.copy_(local_part(expected.initial[name], parameter))
+            parameter.data.copy_(local_part(expected.initial[name], parameter, name))
         optimizer.reload_model_params()
         step, gradients = optimizer.step, iter(expected.gradients)
 
         def compare_and_step():
             wanted, scale = next(gradients), optimizer.get_loss_scale()
             for (name, _), parameter in parameters.items():
-                difference = parameter.main_grad / scale - local_part(wanted[name], parameter)
+                if not parameter.requires_grad:
+                    continue
+                difference = parameter.main_grad / scale - local_part(wanted[name], parameter, name)
                 owned = difference.flatten()[reduced_range(optimizer, parameter)]
-                note("gradient", name, owned, wanted[name].abs().max().item())
+                # An expert that received no token must have a gradient of exactly zero.
+                note("gradient", name, owned, wanted[name].abs().max().item() or 1e-30)
             return step()
 
         optimizer.step = compare_and_step
@@ -152,7 +169,7 @@ def train_and_compare(expected, flags, prepare=None):
     )
 
     for (name, _), parameter in parameters.items():
-        note("weight", name, parameter.data - local_part(expected.final[name], parameter))
+        note("weight", name, parameter.data - local_part(expected.final[name], parameter, name))
     if losses:
         batches = expected.losses.unflatten(
             0, (-1, mpu.get_data_parallel_world_size(), MICRO_BATCH)
@@ -162,11 +179,22 @@ def train_and_compare(expected, flags, prepare=None):
 
 
 def named_globally(chunks):
-    """Yield ((name, chunk), parameter), with layers numbered over the whole model."""
+    """Yield ((name, chunk), tensor) for parameters and routers' biases.
+
+    Layers and experts are numbered over the whole model. Grouped experts, `linear_fc1.weight3`,
+    take the names of sequential ones, `local_experts.3.linear_fc1.weight`.
+    """
+    from megatron.core import mpu
     from megatron.core.utils import unwrap_model
 
     for index, model in enumerate(unwrap_model(chunks)):
-        for name, parameter in model.named_parameters():
+        biases = [each for each in model.named_buffers() if each[0].endswith(".expert_bias")]
+        for name, parameter in (*model.named_parameters(), *biases):
+            name = re.sub(r"experts\.(linear_fc.\.\D+)(\d+)$", r"experts.local_experts.\2.\1", name)
+            if expert := re.match(r"(.*\.local_experts\.)(\d+)(.*)", name):
+                each = model.config.num_moe_experts // mpu.get_expert_model_parallel_world_size()
+                number = mpu.get_expert_model_parallel_rank() * each + int(expert[2])
+                name = f"{expert[1]}{number}{expert[3]}"
             if layer := re.match(r"decoder\.layers\.(\d+)(.*)", name):
                 number = model.decoder.layers[int(layer[1])].layer_number - 1
                 name = f"decoder.layers.{number}{layer[2]}"
@@ -175,13 +203,17 @@ def named_globally(chunks):
             yield (name, index), parameter
 
 
-def local_part(whole, parameter):
+def local_part(whole, parameter, name=""):
     """This tensor-parallel rank's slice. With a stride, each component is cut by itself."""
     from megatron.core import mpu
 
     if whole.shape == parameter.shape:
         return whole
-    size, rank = mpu.get_tensor_model_parallel_world_size(), mpu.get_tensor_model_parallel_rank()
+    is_expert = ".experts." in name
+    group = (
+        mpu.get_expert_tensor_parallel_group if is_expert else mpu.get_tensor_model_parallel_group
+    )()
+    size, rank = group.size(), group.rank()
     pieces = whole.chunk(size * parameter.partition_stride, parameter.partition_dim)
     return torch.cat(pieces[rank::size], parameter.partition_dim)
 
