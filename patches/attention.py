@@ -10,6 +10,12 @@ feature = Feature("attention")
 
 feature.switch("--use-flash-attn", "Flash attention, which keeps no S x S tensor.", config="model")
 feature.flag(
+    "--mla-fa-without-pad",
+    "Give the attention kernel MLA's values as they are, not zero-padded to the keys' width.",
+    config="model",
+    action="store_true",
+)
+feature.flag(
     "--attention-backend",
     "`flash`, `fused` and `auto` are flash attention. `unfused` and `local` switch it off.",
     status="alias",
@@ -74,7 +80,14 @@ def build_core_attention(config: Any, **options: Any) -> Any:
 
     from mindspeed_adapter.layers.attention import FlashAttention
 
-    return (FlashAttention if _is_flash(config) else DotProductAttention)(config, **options)
+    if _is_flash(config):
+        return FlashAttention(config, **options)
+    # MLA passes its head widths, which Megatron's class does not take. Only its output needs one.
+    options.pop("k_channels", None)
+    value_width = options.pop("v_channels", config.kv_channels)
+    attention = DotProductAttention(config, **options)
+    attention.hidden_size_per_partition = attention.num_attention_heads_per_partition * value_width
+    return attention
 
 
 @feature.replace(

@@ -28,12 +28,16 @@ class FlashAttention(MegatronModule):
         softmax_scale: float | None = None,
         cp_comm_type: str | None = None,
         pg_collection: Any = None,
+        k_channels: int | None = None,
+        v_channels: int | None = None,
     ) -> None:
         super().__init__(config)
         if config.context_parallel_size > 1:
             raise AdapterError("Context parallelism needs Transformer Engine's attention.")
         self.attn_mask_type = attn_mask_type
-        self.scale = config.kv_channels**-0.5 if softmax_scale is None else softmax_scale
+        width = k_channels or config.kv_channels
+        self.scale = width**-0.5 if softmax_scale is None else softmax_scale
+        self.pad_value = not config.mla_fa_without_pad
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
         self.window = None
         if is_layer_window_attention(
@@ -51,7 +55,7 @@ class FlashAttention(MegatronModule):
         attention_bias: Tensor | None = None,
         packed_seq_params: Any = None,
     ) -> Tensor:
-        """query: [S, B, N, D]. key, value: [Sk, B, G, D]. Returns [S, B, N * D].
+        """query: [S, B, N, D]. key: [Sk, B, G, D]. value: [Sk, B, G, Dv]. Returns [S, B, N * Dv].
 
         A mask (True = hidden) hides keys on top of what the mask type hides.
         """
@@ -76,5 +80,6 @@ class FlashAttention(MegatronModule):
                 window=self.window,
                 mask=attention_mask,
                 dropout=dropout,
+                pad_value=self.pad_value,
             )
         return out.flatten(2)

@@ -18,6 +18,7 @@ def attention(
     window: int | None = None,
     mask: Tensor | None = None,
     dropout: float = 0.0,
+    pad_value: bool = True,
 ) -> Tensor:
     """dropout(softmax(scale * Q Kᵀ)) V. A query that sees no key gives zeros.
 
@@ -26,6 +27,7 @@ def attention(
     window: with `causal`, how many earlier keys a query sees besides its own.
     mask: bool, True = hidden, on top of `causal`. [B or 1, 1, 1, Sk] hides padded keys;
         [B or 1, N or 1, Sq, Sk] is arbitrary.
+    pad_value: give a fused kernel narrower values zero-padded to D. The result is the same.
     Returns [Sq, B, N, Dv].
     """
     queries, batch, heads, width = query.shape
@@ -42,12 +44,17 @@ def attention(
     # A slice of the fused QKV projection would keep all of that alive until backward.
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
 
-    out = npu_attention(query, key, value, scale, causal, window, mask, dropout)
+    out = npu_attention(query, key, value, scale, causal, window, mask, dropout, pad_value)
     if out is not None:
         return out
     is_plain = mask is None and window is None and not dropout and (queries == keys or not causal)
-    if is_plain and value.shape[-1] == width and _torch_has_flash(query):
-        return _torch_flash(query, key, value, scale, causal)
+    missing = width - value.shape[-1]
+    if is_plain and _torch_has_flash(query):
+        if not missing:
+            return _torch_flash(query, key, value, scale, causal)
+        if missing > 0 and pad_value:
+            out = _torch_flash(query, key, F.pad(value, (0, missing)), scale, causal)
+            return out[..., :-missing]
     return blockwise_attention(query, key, value, scale, causal, window, mask, dropout)
 
 

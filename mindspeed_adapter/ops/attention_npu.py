@@ -25,6 +25,7 @@ def npu_attention(
     window: int | None,
     mask: Tensor | None,
     dropout: float,
+    pad_value: bool,
 ) -> Tensor | None:
     """See `attention`. Returns None where the kernel cannot be used."""
     queries, batch, heads, width = query.shape
@@ -42,7 +43,8 @@ def npu_attention(
     }
     if not use_kernel("attention", query, limits):
         return None
-    if value_width < width:  # The kernel's documentation asks for K and V of one shape.
+    # The kernel's documentation allows narrower values, but also asks for K and V of one shape.
+    if pad_value and value_width < width:
         value = F.pad(value, (0, width - value_width))
     kernel = functools.partial(
         torch.ops.npu.npu_fusion_attention, head_num=heads, scale=scale, keep_prob=1 - dropout
@@ -52,8 +54,8 @@ def npu_attention(
     else:
         options = _mask_options(query, keys, causal, window, mask)
         flat = (x.flatten(2) for x in (query, key, value))
-        out = kernel(*flat, input_layout="SBH", **options)[0].view(query.shape)
-    return out if out is None or value_width == width else out[..., :value_width]
+        out = kernel(*flat, input_layout="SBH", **options)[0].unflatten(2, (heads, -1))
+    return out if out is None or out.shape[-1] == value_width else out[..., :value_width]
 
 
 def _mask_options(
