@@ -106,18 +106,21 @@ def _read_and_check(
     read: Callable, model: list, strict: bool, folder: str, args: Namespace, **options: Any
 ) -> tuple:
     """Megatron calls this for the common state of `torch_dist` (`rank0`), and then for it all."""
+    from megatron.core import dist_checkpointing
     from megatron.training.checkpointing import CheckpointType
 
     from mindspeed_adapter.checkpoints import resume, weights
     from mindspeed_adapter.checkpoints.together import together
 
     allow_unused = args.dist_ckpt_strictness in ("log_all", "ignore_all")
-    sharded = options.get("sharded_state_dict")
-    if sharded is not None:
-        _, path, _, kind = read(folder, args, **options | {"rank0": True})
-        if kind == CheckpointType.GLOBAL:
-            weights.check_shards(sharded, path, strict, allow_unused)
-    state, path, release, kind = result = read(folder, args, **options)
+    load = dist_checkpointing.load
+
+    def check_and_load(sharded: dict, path: str, *more: Any, **kwargs: Any) -> Any:
+        weights.check_shards(sharded, path, strict, allow_unused)
+        return load(sharded, path, *more, **kwargs)
+
+    with swapped(dist_checkpointing, load=check_and_load):
+        state, path, release, kind = result = read(folder, args, **options)
     if state is None:
         return result
     resumes = not release and not args.finetune

@@ -102,7 +102,9 @@ def _publishing(draft: Any, retain_interval: int | None) -> Iterator[None]:
 
     def hold_upload(*values: Any) -> None:
         old, new = str(draft.path), str(draft.root)
-        held.append(partial(upload, *(v.replace(old, new) if type(v) is str else v for v in values)))
+        held.append(
+            partial(upload, *(v.replace(old, new) if type(v) is str else v for v in values))
+        )
 
     try:
         with (

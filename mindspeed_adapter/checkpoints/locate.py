@@ -85,11 +85,11 @@ def _agreed_iteration(root: Path) -> int | None:
 
 def _check_fresh_start(args: Namespace, root: Path) -> None:
     """No checkpoint is how a first launch looks, unless the flags show that one was meant."""
-    if (root / "metadata.json").exists() or any(root.glob("mp_rank_*")):
+    if (root / ".metadata").exists() or any(root.glob("mp_rank_*")):
         raise AdapterError(f"{root} is one iteration of a checkpoint. Pass the folder above it.")
     if getattr(args, "hf_model", None):
         return
-    if args.finetune or args.pretrained_checkpoint or (root / "config.json").exists():
+    if args.finetune or args.pretrained_checkpoint or any(root.glob("*.safetensors")):
         raise AdapterError(
             f"There is no checkpoint in {root} (it has no {folders.TRACKER}), so training would "
             "start from random weights. Correct the path, or pass a Hugging Face model as "

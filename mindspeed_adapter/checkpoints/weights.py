@@ -9,7 +9,7 @@ import torch
 from megatron.core import mpu
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.training import print_rank_0
+from megatron.training import global_vars, print_rank_0
 
 from mindspeed_adapter.checkpoints.locate import read_index
 from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
@@ -93,6 +93,12 @@ def check_shards(sharded: dict[str, Any], folder: str, strict: bool, allow_unuse
     want = {key: shape for shapes in gather(own) for key, shape in shapes.items()}
     if strict:
         _compare(folder, have, want, allow_unused)
+    tokens = getattr(global_vars._GLOBAL_TOKENIZER, "vocab_size", 0)
+    if (rows := have.get(EMBEDDING, (tokens,))[0]) < tokens:
+        print_rank_0(
+            f"mindspeed_adapter: the tokenizer has {tokens} tokens and the embedding in {folder} "
+            f"has {rows} rows. The other tokens start at zero."
+        )
 
 
 def _compare(source: str, have: Shapes, want: Shapes, allow_unused: bool) -> None:

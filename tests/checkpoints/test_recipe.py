@@ -1,0 +1,43 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoints.jobs import entries, tracker
+from tests.support.ranks import free_port, kill_tree
+from tests.support.training import ROOT, losses
+
+
+@pytest.mark.recipe
+@pytest.mark.timeout(1200)
+def test_the_four_runs_of_the_recipe(corpus, tmp_path):
+    environ = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "DATA": str(corpus / "text_text_document"),
+        "TOKENIZER_MODEL": str(corpus / "tokenizer.model"),
+        "SAVE_DIR": str(tmp_path),
+        "MASTER_PORT": str(free_port()),
+        "SMALL": "1",
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([ROOT / "examples/checkpoint.sh"], env=environ, **pipes) as script:
+        try:
+            log, _ = script.communicate()
+        finally:
+            if script.poll() is None:
+                kill_tree(script.pid)
+    assert script.returncode == 0, log[-6000:]
+
+    saved, loaded, background, resumed = re.split(r"(?m)^Run \d: ", log)[1:]
+    steps = [list(losses(run)) for run in (saved, loaded, background, resumed)]
+    assert steps == [list(range(a, b + 1)) for a, b in ((1, 10), (11, 20), (1, 15), (16, 20))]
+    assert (tracker(tmp_path / "torch"), tracker(tmp_path / "torch_dist")) == ("10", "15")
+    assert entries(tmp_path / "torch_dist") == [f"iter_{step:07d}" for step in (5, 10, 15)]
+    assert background.count("scheduled an async checkpoint save") == 3
+    # Runs 1 and 3 train the same model, so a load that lost the weights would show at step 11.
+    assert losses(loaded)[11] == pytest.approx(losses(background)[11], abs=1e-3)
+    assert losses(resumed)[16] == pytest.approx(losses(loaded)[16], abs=0.01)
+    assert losses(resumed)[16] < losses(saved)[1] - 0.03
