@@ -51,7 +51,8 @@ class FusedAdam(torch.optim.Adam):
                 self.state[param]["exp_avg_sq"] = torch.zeros_like(param)
         whole = []
         for param in params:
-            row = [param.grad, self.state[param]["exp_avg"], self.state[param]["exp_avg_sq"]]
+            state = self.state[param]
+            row: list[Any] = [param.grad, state["exp_avg"], state["exp_avg_sq"]]
             if split := split_of(param):
                 split.update(partial(self._update_piece, group, [each.view(-1) for each in row]))
             else:
