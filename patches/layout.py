@@ -15,6 +15,13 @@ TP, PP, CP = (
     "--pipeline-model-parallel-size",
     "--context-parallel-size",
 )
+EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
+
+# MindSpeed-LLM's specs, and the modules that stand for them. Its package is never imported.
+MINDSPEED = "mindspeed_llm.tasks.models.spec"
+SPECS = {
+    f"{MINDSPEED}.deepseek_spec": "mindspeed_adapter.specs.deepseek_spec",
+}
 
 
 @feature.check
@@ -56,6 +63,34 @@ def check_layout(args: Namespace) -> Iterator[str]:
         yield from _divides(args, "num_layers", pp, f"{PP} {pp}")
 
 
+@feature.check
+def check_expert_layout(args: Namespace) -> Iterator[str]:
+    tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    ep, etp = args.expert_model_parallel_size, args.expert_tensor_parallel_size
+    if min(ep, 1 if etp is None else etp) < 1:
+        yield f"{EP} and {ETP} must be at least 1."
+        return
+    if not args.num_experts:
+        if ep > 1:
+            yield f"{EP} {ep} needs --num-experts. Add it, or remove the flag."
+        return
+    if min(tp, pp) < 1:  # `check_layout` says so.
+        return
+    by_etp = f"{ETP} {etp}" if etp else f"{ETP} {tp} (by default, {TP})"
+    etp = etp or tp
+    if args.world_size % (replica := ep * etp * pp):
+        yield (
+            f"{EP} {ep} x {by_etp} x {PP} {pp} needs a multiple of {replica} ranks, but the "
+            f"world size is {args.world_size}. Launch more ranks, or lower those sizes."
+        )
+    yield from _divides(args, "num_experts", ep, f"{EP} {ep}")
+    width = "moe_ffn_hidden_size" if args.moe_ffn_hidden_size else "ffn_hidden_size"
+    yield from _divides(args, width, etp, by_etp)
+    yield from _divides(args, "moe_shared_expert_intermediate_size", tp, f"{TP} {tp}")
+    if tp > 1 and not args.sequence_parallel and not args.skip_train:
+        yield f"Experts train under {TP} {tp} only with --sequence-parallel. Add it."
+
+
 def _divides(args: Namespace, name: str, divisor: int, by: str) -> Iterator[str]:
     value = getattr(args, name)
     if value and value % divisor:
@@ -67,6 +102,12 @@ def _divides(args: Namespace, name: str, divisor: int, by: str) -> Iterator[str]
         )
 
 
+@feature.translate
+def resolve_mindspeed_spec(args: Namespace) -> None:
+    if args.spec and args.spec[0] in SPECS:
+        args.spec = [SPECS[args.spec[0]], *args.spec[1:]]
+
+
 @feature.check
 def check_spec(args: Namespace) -> Iterator[str]:
     """Upstream only logs a spec that fails to import, and then trains its default layers."""
@@ -76,6 +117,10 @@ def check_spec(args: Namespace) -> Iterator[str]:
     given = f"--spec {' '.join(args.spec)}"
     if len(args.spec) != 2 or not all(part.isidentifier() for part in args.spec[0].split(".")):
         yield f"{given}: it takes a module and a name in it. {example}"
+        return
+    if args.spec[0].split(".")[0] == "mindspeed_llm":
+        known = ", ".join(name.removeprefix(f"{MINDSPEED}.") for name in SPECS)
+        yield f"{given}: of MindSpeed-LLM's specs, the adapter has only {known}. {example}"
         return
     try:
         module = importlib.import_module(args.spec[0])

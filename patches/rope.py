@@ -12,13 +12,15 @@ feature.switch("--use-fused-rotary-pos-emb", "Fused rotary embedding.", config="
 feature.flag("--no-rope-fusion", "`--no-use-fused-rotary-pos-emb`.", status="alias")
 feature.flag(
     "--rope-scaling-type",
-    "`llama3` scales RoPE's frequencies as Llama 3.1 does, like `--use-rope-scaling`.",
+    "`llama3` scales RoPE's frequencies as Llama 3.1 does, like `--use-rope-scaling`. "
+    "`yarn` is YaRN, with MLA or without.",
     config="model",
-    choices=["llama3"],
+    choices=["llama3", "yarn"],
 )
 feature.flag(
     "--rope-scaling-factor",
-    "How far Llama 3 scaling stretches the low frequencies. Upstream parses it but always uses 8.",
+    "How far Llama 3 scaling or YaRN stretches the low frequencies. Upstream parses it for Llama 3 "
+    "but always uses 8.",
     config="model",
     dest="rope_factor",
     type=float,
@@ -48,7 +50,7 @@ SCALING = feature.flags[-4:]
 @feature.translate
 def follow_upstream_switches(args: Namespace) -> None:
     args.use_fused_rotary_pos_emb = args.use_fused_rotary_pos_emb and args.apply_rope_fusion
-    if args.use_rope_scaling or args.rope_scaling_type == "llama3":
+    if (args.use_rope_scaling and not args.rope_scaling_type) or args.rope_scaling_type == "llama3":
         args.use_rope_scaling, args.rope_scaling_type = True, "llama3"
     args.rope_scaling_factor = args.rope_factor or getattr(args, "rope_scaling_factor", 8.0)
 
@@ -57,15 +59,18 @@ def follow_upstream_switches(args: Namespace) -> None:
 def check_scaling_is_used(args: Namespace) -> Iterator[str]:
     given = [flag.name for flag in SCALING if getattr(args, flag.dest) is not None]
     if given and args.rope_scaling_type is None:
-        yield f"{', '.join(given)} would have no effect. Add --rope-scaling-type llama3."
+        kinds = "llama3 or yarn" if given == ["--rope-scaling-factor"] else "llama3"
+        yield f"{', '.join(given)} would have no effect. Add --rope-scaling-type {kinds}."
     is_rope = args.position_embedding_type == "rope" or args.use_rotary_position_embeddings
-    if args.rope_scaling_type and not is_rope:
+    if args.rope_scaling_type == "llama3" and not is_rope:
         yield "RoPE scaling needs --position-embedding-type rope. Add it."
 
 
 @feature.check_config
 def check_scaling(config: Any) -> Iterator[str]:
-    if config.rope_scaling_type not in (None, "llama3"):
+    if config.rope_scaling_type == "yarn":  # The launchers turn the flag into these.
+        yield "In a config, YaRN is set by Megatron's own fields. Remove rope_scaling_type."
+    elif config.rope_scaling_type not in (None, "llama3"):
         yield f"The RoPE scaling type {config.rope_scaling_type!r} is unknown. Use llama3."
     for flag in SCALING:
         if (value := getattr(config, flag.dest)) is not None and not value > 0:

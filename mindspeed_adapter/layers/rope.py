@@ -13,22 +13,31 @@ from mindspeed_adapter.ops.rope import rope
 _last: tuple[Any, tuple, Tensor, Tensor] | None = None
 
 
-def rotate(x: Tensor, angles: Tensor, mscale: float, interleaved: bool) -> Tensor:
-    """x: [S, B, N, D]. angles: [S, 1 or B, 1, R]. `mscale` multiplies the rotated channels."""
+def rotate(
+    x: Tensor, angles: Tensor, mscale: float, interleaved: bool, from_halves: bool = False
+) -> Tensor:
+    """x: [S, B, N, D]. angles: [S, 1 or B, 1, R]. `mscale` multiplies the rotated channels.
+
+    `from_halves`: the pairs are interleaved, but the angles are laid out as two equal halves.
+    """
     global _last
     # Recomputation passes another tensor on the same bytes, so the storage is what identifies it.
     storage = angles.untyped_storage()
     version = None if angles.is_inference() else angles._version
     key = (angles.storage_offset(), angles.shape, angles.stride(), version)
-    settings = (*key, x.dtype, torch.is_inference_mode_enabled())
+    settings = (*key, x.dtype, from_halves, torch.is_inference_mode_enabled())
     last = _last
     if last is None or last[0] is not storage or last[1] != settings:
+        if from_halves:
+            angles = torch.stack(angles.chunk(2, -1), -1).flatten(-2)
         last = _last = (storage, settings, angles.cos().to(x.dtype), angles.sin().to(x.dtype))
     out = rope(x, last[2], last[3], interleaved)
     if mscale == 1:
         return out
     # Not folded into the tables, since the NPU kernel takes those only within [-1, 1].
     width = angles.shape[-1]
+    if width == out.shape[-1]:
+        return out * mscale
     return torch.cat((out[..., :width] * mscale, out[..., width:]), dim=-1)
 
 

@@ -1,0 +1,160 @@
+"""Multi-latent attention, with Megatron's parameter names and Transformer Engine's sharding."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.common.embeddings import apply_rotary_pos_emb
+from megatron.core.transformer import MLATransformerConfig, build_module
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.multi_latent_attention import (
+    MLASelfAttentionSubmodules,
+    MultiLatentAttention,
+)
+from torch import Tensor
+
+from mindspeed_adapter.layers.recompute import DiscardedOutput
+from mindspeed_adapter.layers.replicated_linear import ReplicatedLinear
+from mindspeed_adapter.layers.rope import rotate
+from mindspeed_adapter.layers.token_layout import document_offsets, packed_angles
+
+
+class LatentAttention(MultiLatentAttention):
+    """Supplies the queries, keys and values. The base class attends, and projects the output.
+
+    The down-projections are whole on every rank, and the up-projections are split by head.
+    """
+
+    def __init__(
+        self,
+        config: MLATransformerConfig,
+        submodules: MLASelfAttentionSubmodules,
+        layer_number: int,
+        attn_mask_type: AttnMaskType = AttnMaskType.causal,
+        **options: Any,
+    ) -> None:
+        super().__init__(config, submodules, layer_number, attn_mask_type, "self", **options)
+        hidden, q_rank, kv_rank = config.hidden_size, config.q_lora_rank, config.kv_lora_rank
+
+        def to_heads(spec: Any, input_size: int, width: int) -> Any:
+            return build_module(
+                spec,
+                input_size,
+                config.num_attention_heads * width,
+                config=config,
+                init_method=config.init_method,
+                bias=False,
+                tp_group=self.tp_group,
+            )
+
+        def norm(spec: Any, size: int) -> Any:
+            return build_module(spec, config=config, hidden_size=size, eps=config.layernorm_epsilon)
+
+        if q_rank is None:
+            self.linear_q_proj = to_heads(submodules.linear_q_proj, hidden, self.q_head_dim)
+        else:
+            self.linear_q_down_proj = ReplicatedLinear(hidden, q_rank, config)
+            self.linear_q_up_proj = to_heads(submodules.linear_q_up_proj, q_rank, self.q_head_dim)
+        self.linear_kv_down_proj = ReplicatedLinear(
+            hidden, kv_rank + config.qk_pos_emb_head_dim, config
+        )
+        self.linear_kv_up_proj = to_heads(
+            submodules.linear_kv_up_proj, kv_rank, config.qk_head_dim + config.v_head_dim
+        )
+        if q_rank is not None:
+            self.q_layernorm = norm(submodules.q_layernorm, q_rank)
+            # Megatron sums any `q_layernorm` over TP, as befits a norm on each rank's own heads.
+            # Without sequence parallelism, every rank has this one's whole gradient already.
+            for parameter in self.q_layernorm.parameters():
+                vars(parameter)["average_gradients_across_tp_domain"] = not config.sequence_parallel
+        self.kv_layernorm = norm(submodules.kv_layernorm, kv_rank)
+
+    def get_query_key_value_tensors(
+        self,
+        hidden_states: Tensor,
+        key_value_states: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        packed_seq_params: Any = None,
+        inference_context: Any = None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """hidden_states: [S, B, H], or [S / TP, B, H] under sequence parallelism.
+
+        Returns query and key [S, B, N / TP, D + R], value [S, B, N / TP, Dv], and the two latents.
+        """
+        config, q_latent = self.config, hidden_states
+        if config.q_lora_rank is not None:
+            q_latent = self.linear_q_down_proj(hidden_states)[0]
+        kv_latent, shared_key = self.linear_kv_down_proj(hidden_states)[0].split(
+            (config.kv_lora_rank, config.qk_pos_emb_head_dim), -1
+        )
+        # Every head reads the rotary key, so either call sums its gradient over the ranks.
+        if config.sequence_parallel:
+            share = tensor_parallel.gather_from_sequence_parallel_region
+        else:
+            share = tensor_parallel.copy_to_tensor_model_parallel_region
+        if self.tp_group.size() > 1:
+            shared_key = share(shared_key, group=self.tp_group)
+
+        length = len(shared_key)
+        angles, mscale = self._angles(hidden_states, length, inference_context, packed_seq_params)
+        inputs = (q_latent, kv_latent, shared_key, angles, mscale)
+        if self.recompute_up_proj:
+            self.qkv_up_checkpoint = DiscardedOutput()  # The base class discards it.
+            return *self.qkv_up_checkpoint.checkpoint(self._expand, *inputs), q_latent, kv_latent
+        return *self._expand(*inputs), q_latent, kv_latent
+
+    def _angles(
+        self, hidden_states: Tensor, length: int, context: Any, pack: Any
+    ) -> tuple[Tensor, float]:
+        """This rank's angles, [length, 1, 1, R], and YaRN's multiplier."""
+        rotary = self.rotary_pos_emb
+        offsets = document_offsets(pack)
+        rows = rotary.get_rotary_seq_len(context, None, hidden_states, self.config, pack)
+        made = rotary(rows, packed_seq=offsets is not None)
+        angles, mscale = made if self.config.rope_type == "yarn" else (made, 1.0)
+        if offsets is not None:
+            return packed_angles(angles, length, offsets, self.pg_collection.cp), mscale
+        start = 0 if context is None else context.sequence_len_offset
+        return angles[start : start + length], mscale
+
+    def _expand(
+        self, q_latent: Tensor, kv_latent: Tensor, shared_key: Tensor, angles: Tensor, mscale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        config, heads = self.config, self.num_attention_heads_per_partition
+        if config.q_lora_rank is None:
+            q = self.linear_q_proj(q_latent)[0]
+        else:
+            q = self._project(self.q_layernorm, self.linear_q_up_proj, q_latent)
+        kv = self._project(self.kv_layernorm, self.linear_kv_up_proj, kv_latent)
+        q_plain, q_rotary = q.unflatten(2, (heads, -1)).split(
+            (config.qk_head_dim, config.qk_pos_emb_head_dim), -1
+        )
+        k_plain, value = kv.unflatten(2, (heads, -1)).split(
+            (config.qk_head_dim, config.v_head_dim), -1
+        )
+        k_rotary = self._rotate(shared_key.unsqueeze(2), angles, mscale).expand(-1, -1, heads, -1)
+        query = torch.cat((q_plain, self._rotate(q_rotary, angles, mscale)), -1)
+        return query, torch.cat((k_plain, k_rotary), -1), value.contiguous()
+
+    def _project(self, norm: Any, linear: Any, latent: Tensor) -> Tensor:
+        if not self.config.recompute_norm:
+            return linear(norm(latent))[0]
+        discarded = DiscardedOutput()
+        out = linear(discarded.checkpoint(norm, latent))[0]
+        discarded.discard_output_and_register_recompute(out)
+        return out
+
+    def _rotate(self, x: Tensor, angles: Tensor, mscale: float) -> Tensor:
+        """Rotate adjacent channels. Megatron also moves them apart, which changes no score."""
+        if self.config.use_fused_rotary_pos_emb:
+            return rotate(x, angles, mscale, interleaved=True, from_halves=True)
+        group = self.pg_collection.cp
+        return apply_rotary_pos_emb(x, angles, self.config, None, mscale, group, True)
+
+
+def share_rotary(model: torch.nn.Module) -> None:
+    """Give a model's MLA layers one rotary module, so that they compute and keep one table."""
+    layers = [module for module in model.modules() if isinstance(module, LatentAttention)]
+    for layer in layers:
+        if layer.config is layers[0].config:
+            layer.rotary_pos_emb = layers[0].rotary_pos_emb

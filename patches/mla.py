@@ -1,0 +1,95 @@
+"""Multi-latent attention without Transformer Engine."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+
+feature = Feature("mla")
+
+feature.flag(
+    "--multi-latent-attention",
+    "MLA on flash attention, with or without a `--spec`, and without Transformer Engine.",
+)
+feature.flag(
+    "--cache-mla-latents",
+    "It needs FlashMLA, which runs only on CUDA. Keys and values are cached whole.",
+    status="refused",
+)
+
+WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
+# Transformer Engine fuses each of these norms into the linear layer after it, and stores it there.
+LATENT_NORMS = {
+    "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",
+    "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
+}
+MLP_NORM = "pre_mlp_layernorm."
+
+
+@feature.check
+def check_spec_has_mla(args: Namespace) -> Iterator[str]:
+    is_deepseek = args.spec and args.spec[0] == "mindspeed_adapter.specs.deepseek_spec"
+    if is_deepseek and not args.multi_latent_attention:
+        yield "The DeepSeek spec needs --multi-latent-attention. Add it, or remove --spec."
+
+
+@feature.check_config
+def check_mla(config: Any) -> Iterator[str]:
+    if not config.multi_latent_attention:
+        return
+    if not hasattr(config, "kv_lora_rank"):
+        yield "multi_latent_attention needs an MLATransformerConfig."
+        return
+    for name in WIDTHS:
+        if (width := getattr(config, name)) is not None and width < 1:
+            yield f"--{name.replace('_', '-')} is {width}. Make it at least 1, or remove the flag."
+    if config.qk_pos_emb_head_dim % 2:
+        yield "--qk-pos-emb-head-dim must be even, since RoPE rotates pairs of channels."
+    if config.rotary_percent != 1:
+        yield "MLA rotates --qk-pos-emb-head-dim channels. Remove --rotary-percent."
+    if config.rope_scaling_type == "llama3":
+        yield "MLA has no Llama 3 RoPE scaling. Use --rope-scaling-type yarn."
+    if config.cache_mla_latents and WITHOUT_TE.holds():
+        yield "--cache-mla-latents needs FlashMLA, which runs only on CUDA. Remove the flag."
+
+
+@feature.wrap(
+    "megatron.core.models.gpt.gpt_layer_specs:get_gpt_layer_local_submodules",
+    "Megatron's local MLA loses part of the rotary key's gradient under TP. Its MLA and MoE layers "
+    "also store their norms under other keys than Transformer Engine's do.",
+    retire="The local layers have Transformer Engine's sharding and keys.",
+)
+def latent_layer(
+    original: Callable,
+    num_experts: int | None = None,
+    moe_grouped_gemm: bool = False,
+    qk_layernorm: bool = False,
+    multi_latent_attention: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from mindspeed_adapter.layers.mla import LatentAttention
+
+    layer = original(
+        num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, *args, **kwargs
+    )
+    keys = layer.sharded_state_dict_keys_map
+    if multi_latent_attention:
+        layer.self_attention.module = LatentAttention
+        keys.update(LATENT_NORMS | {MLP_NORM: "mlp.linear_fc1.layer_norm_"})
+    if num_experts:  # The router reads this norm too, so it is not fused.
+        keys.pop(MLP_NORM, None)
+    return layer
+
+
+@feature.wrap(
+    "megatron.core.models.gpt.gpt_model:GPTModel.__init__",
+    "Each MLA layer makes its own rotary table, and Megatron's cache of them holds only 32.",
+    retire="The model passes MLA its angles, as it does other attention.",
+)
+def one_rotary_table(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    from mindspeed_adapter.layers.mla import share_rotary
+
+    original(self, *args, **kwargs)
+    share_rotary(self)
