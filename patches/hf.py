@@ -49,6 +49,11 @@ def check_flags(args: Namespace) -> Iterator[str]:
             yield f"{flag.name} is not supported. {EXPORT}"
     if args.hf_model == "":
         yield "--hf-model is empty. Name a folder or a Hub id."
+    if args.hf_model and args.load_main_params_from_ckpt:
+        yield (
+            "--load-main-params-from-ckpt needs a checkpoint. Make one with `import-hf`, and pass "
+            "it as --load with --use-checkpoint-args in place of the Hugging Face model."
+        )
     for dest in ("model_type_hf", "mg_save_dir"):
         if getattr(args, dest) and not args.hf_model:
             yield f"--{dest.replace('_', '-')} needs --enable-hf2mg-convert or --hf-model."

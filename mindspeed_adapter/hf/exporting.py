@@ -119,7 +119,7 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path, limit: fl
         dtype = dtype or str(tensor.dtype).removeprefix("torch.")
     flush()
 
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards):
         suffix = f"-{number + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         path = (folder / str(number)).rename(folder / f"model{suffix}.safetensors")

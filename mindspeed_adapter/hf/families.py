@@ -1,6 +1,7 @@
 """From config.json to a family and its settings, and back."""
 
 import copy
+import math
 from argparse import Namespace
 from typing import Any
 
@@ -46,9 +47,14 @@ def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     except Exception as error:  # Its validators raise many types.
         raise AdapterError(f"transformers refuses it: {' '.join(str(error).split())}") from error
     for dest, entry in family.copied.items():
-        if type(settings[dest]) is int and settings[dest] < 1 and dest != "attention_dropout":
-            raise AdapterError(f"{entry} is {settings[dest]}. It must be above 0.")
+        value = settings[dest]
+        if value is None or (type(value) in (int, float) and not _is_in_range(dest, value)):
+            raise AdapterError(f"{entry} cannot be {value}. Correct it.")
     return family, settings
+
+
+def _is_in_range(dest: str, value: float) -> bool:
+    return 0 <= value < 1 if dest.endswith("dropout") else 0 < value < math.inf
 
 
 def write_config(settings: Namespace, source: dict[str, Any]) -> tuple[Family, dict[str, Any]]:

@@ -97,6 +97,6 @@ def staged(folder: Path, last: str) -> Iterator[Path]:
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == last):
+    for path in sorted(staging.iterdir(), key=lambda path: (path.name == last, path.name)):
         path.rename(folder / path.name)
     staging.rmdir()

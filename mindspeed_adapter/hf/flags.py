@@ -67,7 +67,7 @@ def adopt_model(args: Namespace) -> None:
     resumes = checkpoint_exists(args.load) or args.pretrained_checkpoint
     if not resumes:
         source.download()
-    if not resumes or source.weight_file():
+    if not resumes or source.has_weights():
         try:
             source.open(describe(vars(args), {}))
         except AdapterError as error:
@@ -76,6 +76,7 @@ def adopt_model(args: Namespace) -> None:
             cause = "--untie-embeddings-and-output-weights is given, and the model ties them."
             raise AdapterError(f"{cause} {error}") from error
     args.hf_origin = source.origin()
+    args.hf_model = str(source.folder)  # The Hub is asked once, so its commit cannot change.
     if args.hf_origin["dtype"] not in ("float32", None) and not (args.bf16 or args.fp16):
         say(args, f"the model is {args.hf_origin['dtype']}. Without --bf16, it trains in float32.")
 
@@ -88,7 +89,12 @@ def adopt_checkpoint(args: Namespace, saved: Namespace) -> None:
         family = FAMILIES[origin["config"]["model_type"]]
         dests = {*family.copied, *family.fixed, *TUNABLE}
         unset = getattr(args, "unset_flags", None)
-        _fill(args, {dest: getattr(settings, dest) for dest in dests if dest in settings})
+        _fill(
+            args,
+            {"make_vocab_size_divisible_by": 1}
+            | {d: getattr(settings, d) for d in dests if d in settings},
+        )
+        args.padded_vocab_size = args.padded_vocab_size or _padded(args, settings.vocab_size)
         args.hf_origin = origin
         if unset is not None:  # --pretrained-checkpoint and --load are read in turn.
             args.unset_flags = unset | {d: getattr(args, d) for d in dests if d in unset}

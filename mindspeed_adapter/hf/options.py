@@ -47,7 +47,7 @@ def _rope_settings(config: Any) -> dict[str, Any]:
 
 
 def _rope_config(settings: Namespace) -> dict[str, Any]:
-    scaling = None
+    scaling: dict[str, Any] | None = None
     if settings.rope_scaling_type == "llama3":
         scaling = {entry: float(getattr(settings, dest)) for dest, entry in LLAMA3_SCALING.items()}
         length = {"original_max_position_embeddings": int(settings.rope_original_length)}

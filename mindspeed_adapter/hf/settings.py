@@ -23,9 +23,11 @@ FOREIGN = (
     "attn_logit_softcapping",
     "dim_model_base",
     "geglu",
+    "gelu_tanh",
     "input_embeds_norm",
     "interleave_sliding_window",
     "output_logit_softcapping",
+    "output_multiplier_scale",
     "query_pre_attn_scalar",
     "scale_depth",
     "scale_emb",
@@ -84,7 +86,10 @@ def describe(arguments: dict[str, Any], fallback: dict[str, Any]) -> Namespace:
         given["window_size"] = (given["sliding_window"] - 1, 0)
     s = Namespace(**fallback | given)
 
-    if foreign := [spell(dest, given[dest]) for dest in FOREIGN if given.get(dest)]:
+    foreign = [spell(dest, given[dest]) for dest in FOREIGN if given.get(dest)]
+    if (scale := given.get("embedding_multiplier_scale")) not in (None, 1):
+        foreign.append(spell("embedding_multiplier_scale", scale))
+    if foreign:
         raise AdapterError(f"No supported architecture has {', '.join(foreign)}.")
     if missing := [dest for dest in REQUIRED if getattr(s, dest, None) is None]:
         raise AdapterError(

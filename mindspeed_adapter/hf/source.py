@@ -68,14 +68,25 @@ class Source:
         self.dtypes: dict[str, str] = {}
         self.twins: dict[str, str] = {}
 
-    def weight_file(self) -> Path | None:
-        return next((self.folder / n for n in WEIGHT_FILES if (self.folder / n).exists()), None)
+    def weight_files(self) -> list[Path]:
+        """The files that should hold the tensors. An index may list some that are absent."""
+        first = next((self.folder / n for n in WEIGHT_FILES if (self.folder / n).exists()), None)
+        if first is None or first.suffix != ".json":
+            return [first] if first else []
+        listed = read_json(first).get("weight_map")
+        if not isinstance(listed, dict):
+            raise AdapterError(f"{first} has no weight_map. Download it again.")
+        return [self.folder / name for name in sorted(set(map(str, listed.values())))]
+
+    def has_weights(self) -> bool:
+        paths = self.weight_files()
+        return bool(paths) and all(path.exists() for path in paths)
 
     def download(self) -> None:
         """Fetch a Hub model's weights, from the commit that its config came from."""
         if not Path(self.name).is_dir():
             locate(self.name, ["model*.safetensors"], self.folder.name)
-            if "safetensors" not in str(self.weight_file()):
+            if not self.has_weights():
                 locate(self.name, ["pytorch_model*.bin"], self.folder.name)
 
     def open(self, settings: Namespace) -> list[Weight]:
@@ -149,15 +160,9 @@ class Source:
         )
 
     def _index(self) -> None:
-        first = self.weight_file()
-        if first is None:
+        paths = self.weight_files()
+        if not paths:
             raise AdapterError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")
-        paths = [first]
-        if first.suffix == ".json":
-            listed = read_json(first).get("weight_map")
-            if not isinstance(listed, dict):
-                raise AdapterError(f"{first} has no weight_map. Download it again.")
-            paths = [self.folder / name for name in sorted(set(map(str, listed.values())))]
         for path in paths:
             file = _open(path)
             for name in file.keys():  # noqa: SIM118 (a safetensors file cannot be iterated)

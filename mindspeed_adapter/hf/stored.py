@@ -137,13 +137,13 @@ class PerRank:
         return set(self.places) - {local_name(weight.name) for weight in weights} - copies
 
     def shape(self, weight: Weight) -> Shape | None:
-        shapes = {None if piece is None else piece.shape for piece in self._pieces(weight)}
-        if len(shapes) > 1:
-            raise AdapterError(f"The checkpoint's ranks disagree about the shape of {weight.name}.")
-        if not shapes:
+        pieces = self._pieces(weight)
+        if not pieces or any(piece is None for piece in pieces):
             return None
-        ranks = len(self._pieces(weight))
-        return tuple(n * ranks if axis == weight.cut else n for axis, n in enumerate(shapes.pop()))
+        if len({piece.shape for piece in pieces}) > 1:
+            raise AdapterError(f"The checkpoint's ranks disagree about the shape of {weight.name}.")
+        sizes = enumerate(pieces[0].shape)
+        return tuple(n * len(pieces) if axis == weight.cut else n for axis, n in sizes)
 
     def read(self, weight: Weight) -> Tensor:
         pieces = self._pieces(weight)

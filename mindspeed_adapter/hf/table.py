@@ -73,9 +73,9 @@ class Weight:
 def in_layer(settings: Namespace, layer: int, weights: Iterable[Weight]) -> Iterator[Weight]:
     """Give weights that are named within a transformer layer their full names on both sides."""
     # As `TransformerBlock.sharded_state_dict` decides.
-    is_stacked = getattr(settings, "moe_layer_freq", 1) == 1 and not getattr(
-        settings, "hetereogenous_dist_checkpoint", False
-    )
+    frequency = getattr(settings, "moe_layer_freq", None) or 1
+    is_uniform = isinstance(frequency, int) and frequency <= 1
+    is_stacked = is_uniform and not getattr(settings, "hetereogenous_dist_checkpoint", False)
     for weight in weights:
         stack = (f"decoder.layers.{weight.name}", (layer,), (settings.num_layers,))
         yield replace(

@@ -98,7 +98,7 @@ def find(arguments: dict[str, Any], homes: list[str], prefer_home: bool) -> Foun
     name = noted.get("path") or arguments.get("tokenizer_name_or_path")
     used = None
     if kind in HUGGING_FACE and (name := name or arguments.get("tokenizer_model")):
-        used = _folder(name)
+        used = _folder(name) if noted else Path(name)  # A relative path is not for the Hub.
     elif kind in SENTENCEPIECE and (name := noted.get("path") or arguments.get("tokenizer_model")):
         used = Path(name)
         if used.name == "tokenizer.model" and (used.parent / "tokenizer_config.json").is_file():

@@ -108,7 +108,8 @@ def their_losses(folder, tokens=TOKENS, **entries):
     assert not info["missing_keys"] and (entries or not info["unexpected_keys"]), info
     with torch.no_grad():
         logits = model(tokens[:, :-1]).logits
-    return F.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], reduction="none")
+    # In float32, torch's softmax over a middle axis loses 1e-4 on a vocabulary of 49,152.
+    return F.cross_entropy(logits.double().transpose(1, 2), tokens[:, 1:], reduction="none").float()
 
 
 def our_losses(world_size, *flags, tokens=TOKENS):

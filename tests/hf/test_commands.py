@@ -111,6 +111,7 @@ def test_both_spellings_of_rope_give_the_same_settings(published, tmp_path):
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"attention_dropout": float("nan")}, "attention_dropout cannot be nan"),
         ({"num_hidden_layers": 3}, "model.layers.3."),
     ],
 )

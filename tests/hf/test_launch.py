@@ -72,6 +72,7 @@ def test_python_may_name_the_model(parse, source):
         ("--padded-vocab-size 512", "--padded-vocab-size 512 contradicts"),
         ("--untie-embeddings-and-output-weights", "--untie.*lm_head.weight is missing"),
         ("--model-type-hf qwen3", "--model-type-hf qwen3 contradicts"),
+        ("--load-main-params-from-ckpt --no-load-optim", "needs a checkpoint"),
         ("--enable-mg2hf-convert", "export-hf"),
         ("--tokenizer-type PretrainedFromHF", "has no tokenizer files"),
     ],
@@ -79,6 +80,15 @@ def test_python_may_name_the_model(parse, source):
 def test_a_flag_that_contradicts_the_model_is_named(parse, published, flags, message):
     with pytest.raises(AdapterError, match=message):
         parse("--hf-model", published("llama3"), NO_TEXT, flags)
+
+
+def test_a_resume_needs_no_shards_of_the_source(parse, source, tmp_path):
+    assert command("import-hf", source, tmp_path / "ckpt") == 0
+    (source / "model.safetensors").unlink()
+    (source / "model.safetensors.index.json").write_text('{"weight_map": {"a": "a.safetensors"}}')
+    assert parse("--hf-model", source, NO_TEXT, "--load", tmp_path / "ckpt").hidden_size == 32
+    with pytest.raises(AdapterError, match=r"a\.safetensors cannot be read"):
+        parse("--hf-model", source, NO_TEXT)
 
 
 def test_misplaced_folders_are_refused(parse, source, tmp_path):

@@ -5,8 +5,11 @@ import json
 import pytest
 import torch
 
+from mindspeed_adapter.patching import wrap
 from tests.hf.models import (
     NO_TEXT,
+    RUN,
+    TOKENS,
     assert_close,
     assert_identical,
     command,
@@ -15,7 +18,10 @@ from tests.hf.models import (
     saving,
     tensors,
     their_losses,
+    train_on,
 )
+from tests.support.ranks import run_ranks
+from tests.support.training import words
 
 TP2, PP2 = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 INTERLEAVED = f"{PP2} --num-layers-per-virtual-pipeline-stage 1"
@@ -50,12 +56,32 @@ def test_losses_are_transformers_and_the_export_is_the_source(
         )
 
 
-@pytest.mark.parametrize(("kind", "layout"), [("llama3", PP2), ("qwen2", TP2)])
-def test_an_import_trains_under_another_layout(published, tmp_path, kind, layout):
+@pytest.mark.parametrize(
+    ("kind", "layout", "settings"),
+    [
+        ("llama3", PP2, "--use-checkpoint-args"),
+        ("qwen2", TP2, "--use-checkpoint-args"),
+        ("qwen3", f"{INTERLEAVED} --ckpt-format torch", "--hf-model {}/huggingface"),
+    ],
+)
+def test_an_import_trains_under_another_layout(published, tmp_path, kind, layout, settings):
     assert command("import-hf", published(kind), tmp_path) == 0
-    flags = ["--load", tmp_path, "--use-checkpoint-args", NO_TEXT, layout]
-    ours = our_losses(2, *flags, "--make-vocab-size-divisible-by 1")
+    ours = our_losses(2, "--load", tmp_path, settings.format(tmp_path), NO_TEXT, layout)
     assert_close(ours, their_losses(published(kind)))
+
+
+def train_with_qkv_not_interleaved(flags):
+    @wrap("mindspeed_adapter.hf.llama:linear", reason="A mistake that a round trip would hide.")
+    def ungrouped(original, *args, **kwargs):
+        return original(*args, **kwargs | {"groups": 1})
+
+    return train_on(TOKENS, flags)
+
+
+def test_the_comparison_sees_a_wrong_table(published):
+    flags = words(RUN, "--hf-model", published("qwen3"), NO_TEXT)
+    ours = run_ranks(1, train_with_qkv_not_interleaved, flags).results[0]
+    assert (ours - their_losses(published("qwen3"))).abs().max() > 0.1
 
 
 def test_half_precision_masters_start_from_the_model(tmp_path):

@@ -133,6 +133,6 @@ def measure(folder, layers):
 def test_memory_does_not_follow_the_model(tmp_path):
     small, large = measure(tmp_path / "small", 4), measure(tmp_path / "large", 46)
     print(small, large)
-    assert large.pop("model") >= 10 * small.pop("model")
+    assert round(large.pop("model") / small.pop("model")) == 10
     # The largest tensor has 12 MB, and a shard 50 MB.
     assert all(large[name] < small[name] + 50 and large[name] < 200 for name in small)
