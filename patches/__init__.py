@@ -9,7 +9,7 @@ import os
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.patches.feature import FEATURES
-from mindspeed_adapter.patching.registry import declare
+from mindspeed_adapter.patching.registry import declare, wait_for
 
 STOCK_VARIABLE = "MINDSPEED_ADAPTER_STOCK"
 
@@ -30,8 +30,16 @@ FEATURE_MODULES = (
     "unsupported",
     "norm",
     "mlp",
+    "experts",
+    "dispatch",
+    "yarn",  # Before rope, whose factor it takes over.
     "rope",
+    "mla",
+    "router",
+    "saved_model",
     "attention",
+    "context_parallel",
+    "packing",  # After attention, whose flags it reads, and rope, which it hands whole packs.
     "loss",
     "optimizer",
     "reuse_fp32",
@@ -48,6 +56,8 @@ def install() -> None:
     if os.environ.get(platforms.VARIABLE, "").strip().lower() in ("cpu", "cuda"):
         # Otherwise `import torch` loads an installed torch_npu, which fails without CANN.
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    # `import torch_npu` imports torch, and the platform cannot start until both are whole.
+    wait_for("torch_npu")
     is_stock = os.environ.get(STOCK_VARIABLE) == "1"
     for name in PLATFORM_MODULES + (() if is_stock else FEATURE_MODULES):
         feature = importlib.import_module(f"{__name__}.{name}").feature

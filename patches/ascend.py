@@ -1,11 +1,22 @@
 """Where an NPU differs from a GPU in more than name."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.patches.feature import ON_NPU, Feature
+from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("ascend")
+
+
+feature.flag("--deterministic-mode", "On an NPU it also sets `HCCL_DETERMINISTIC`, if unset.")
+
+
+@feature.translate
+def make_hccl_deterministic(args: Any) -> None:
+    if args.deterministic_mode and ON_NPU.holds():
+        os.environ.setdefault("HCCL_DETERMINISTIC", "true")
 
 
 @feature.check_config
@@ -58,6 +69,27 @@ def recognise_npu_tensors(module: Any) -> None:
     module._FLOAT_TYPES += (npu.FloatTensor,)
     module._HALF_TYPES += (npu.HalfTensor,)
     module._BF16_TYPES += (npu.BFloat16Tensor,)
+
+
+def count_npu_as_cuda(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    # Only for these calls: torch and transformers take `is_cuda` as leave to use CUDA itself.
+    with swapped(torch.Tensor, is_cuda=property(lambda tensor: tensor.device.type == "npu")):
+        return original(*args, **kwargs)
+
+
+for _target in (
+    "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
+    "megatron.core.optimizer.optimizer:MegatronOptimizer.offload_to_cpu",
+    "megatron.core.optimizer.optimizer:MegatronOptimizer.restore_from_cpu",
+):
+    feature.wrap(
+        _target,
+        "It asks `is_cuda` to learn whether a tensor is on the device.",
+        retire="Megatron asks `is_cpu`.",
+        when=ON_NPU,
+    )(count_npu_as_cuda)
 
 
 @feature.wrap(

@@ -109,13 +109,6 @@ def copy_to_platform(self: Any, device: Any = None, non_blocking: bool = False, 
 
 
 @feature.replace(
-    "torch:Tensor.is_cuda", "It is how Megatron asks for the device.", retire=RETIRE, when=ON_NPU
-)
-def is_on_npu(self: Any) -> bool:
-    return self.device.type == "npu"
-
-
-@feature.replace(
     "torch:Tensor.pin_memory", "Pinning needs an accelerator.", retire=RETIRE, when=ON_CPU
 )
 def stay_unpinned(self: Any, device: Any = None) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +10,15 @@ from typing import Any
 
 import numpy
 import torch.distributed as dist
-from megatron.training import global_vars
 
 from mindspeed_adapter.patching.swap import swapped
 
 
 def has_shared_storage() -> bool:
     """False under `--no-shared-storage`."""
-    return not getattr(global_vars._GLOBAL_ARGS, "no_shared_storage", False)
+    # Not imported: a program on megatron.core alone has no global arguments.
+    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    return not getattr(args, "no_shared_storage", False)
 
 
 def node_name() -> str:

@@ -83,9 +83,9 @@ def notes(on_cuda: bool) -> Iterator[str]:
             yield f"{name} is installed, and patches the same code. Remove its import from scripts."
     for name in () if on_cuda else CUDA_PACKAGES:
         if find_source(name):
-            yield f"{name} is hidden from Megatron, as it needs CUDA. `pip uninstall {name}` is safe."
+            yield f"{name} is hidden from Megatron, as it needs CUDA. You may uninstall it."
     if os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1":
-        yield "ASCEND_LAUNCH_BLOCKING=1 turns the task queue off. Unset it unless you are debugging."
+        yield "ASCEND_LAUNCH_BLOCKING=1 turns the task queue off. Unset it when not debugging."
 
 
 def _release(version: str) -> str:

@@ -1,6 +1,7 @@
 """Holds the declared patches, and applies each when its module is imported."""
 
 import inspect
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ from mindspeed_adapter.patching.site import Site
 
 PATCHES: list[Patch] = []
 SITES: dict[tuple[int, str], Site] = {}
+_HELD: dict[str, list[tuple[Patch, ModuleType]]] = {}
 
 
 def declare(patch: Patch) -> None:
@@ -27,8 +29,19 @@ def declare(patch: Patch) -> None:
     if patch.runs == "before-import":
         before_import(patch.module, lambda: _apply(patch, None))
     else:
-        wrapt.register_post_import_hook(lambda module: _apply(patch, module), patch.module)
+        wrapt.register_post_import_hook(lambda module: _on_import(patch, module), patch.module)
     PATCHES.append(patch)
+
+
+def wait_for(extension: str) -> None:
+    """While `extension` is being imported, hold back the patches on the modules that it imports."""
+    _HELD[extension] = []
+
+    def release(_: ModuleType) -> None:
+        for patch, module in _HELD.pop(extension, ()):
+            _apply(patch, module)
+
+    wrapt.register_post_import_hook(release, extension)
 
 
 def require_module(patch: Patch) -> None:
@@ -37,6 +50,14 @@ def require_module(patch: Patch) -> None:
         raise patch.error('write the target as "package.module:attribute"')
     if find_source(patch.module) is None:
         raise patch.error(f"there is no module {patch.module}. Correct the target")
+
+
+def _on_import(patch: Patch, module: ModuleType) -> None:
+    for extension, held in _HELD.items():
+        if sys.modules.get(extension):
+            held.append((patch, module))
+            return
+    _apply(patch, module)
 
 
 def _apply(patch: Patch, module: ModuleType | None) -> dict[str, Any] | None:

@@ -77,7 +77,16 @@ def make_mask(kind, batch, heads, queries, keys):
     value_width=st.sampled_from([8, 8, 4, 12]),
     reach=st.sampled_from(["all", "causal", "causal", 0, 5, 80]),
     kind=st.sampled_from(
-        "none,none,right padding,left padding,holes,shared,per sample,per head".split(",")
+        [
+            "none",
+            "none",
+            "right padding",
+            "left padding",
+            "holes",
+            "shared",
+            "per sample",
+            "per head",
+        ]
     ),
 )
 def attention_matches(queries, cached, shape, value_width, reach, kind):

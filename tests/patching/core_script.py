@@ -62,7 +62,7 @@ def describe(queue=None):
 
 
 if __name__ == "__main__":
-    import mindspeed_adapter  # noqa: F401, F811
+    import mindspeed_adapter  # noqa: F401
 
     reports = [describe()]
     if "spawn" in sys.argv:

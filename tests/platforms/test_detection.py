@@ -73,3 +73,15 @@ print(mindspeed_adapter.platforms.current().name, *(p.target for p in PATCHES if
 """
     printed = run_python("-c", code, env={platforms.VARIABLE: None}).stdout.split()
     assert printed[0] == "cuda" and not [name for name in printed if name.startswith("torch")]
+
+
+def test_torch_npu_may_be_what_imports_torch(monkeypatch, tmp_path):
+    monkeypatch.undo()
+    source = """
+        import types, torch
+        npu = torch.npu = types.SimpleNamespace(Stream=int, Event=int, device=int)
+        npu.is_available, npu.device_count = lambda: True, lambda: 8
+    """
+    path = [write_files(tmp_path, {"torch_npu/__init__.py": source})]
+    code = "import mindspeed_adapter, torch_npu, torch; print(torch.cuda.device_count())"
+    assert run_python("-c", code, path=path, env={platforms.VARIABLE: None}).stdout == "8\n"

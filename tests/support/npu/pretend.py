@@ -23,6 +23,8 @@ def load_pretend_device() -> ModuleType:
     # torch fakes the other collectives; Megatron's gradient buffers use these.
     for name in ("allreduce", "allgather_into_tensor", "reduce_scatter_tensor"):
         torch.library.register_fake(f"c10d::{name}_coalesced_", lambda *_, **__: FakeWork().boxed())
+    # It changes only the layout in memory, and torch_npu has no Meta kernel for it.
+    torch.library.register_fake("npu::npu_format_cast", lambda x, *_, **__: torch.empty_like(x))
     return torch_npu
 
 
