@@ -52,7 +52,7 @@ class Unread:
     __setstate__ = __setitem__ = append = extend = __init__
 
 
-def _member(cls: type[enum.Enum], value: Any) -> Any:
+def _member(cls: Any, value: Any) -> Any:
     return next((member for member in cls if member.value == value), Unread())
 
 

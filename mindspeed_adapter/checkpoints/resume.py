@@ -9,6 +9,7 @@ from megatron.core import mpu, tensor_parallel
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.training import print_rank_0
 
+from mindspeed_adapter.checkpoints.experts import is_grouped
 from mindspeed_adapter.checkpoints.names import local_name
 from mindspeed_adapter.checkpoints.pickles import require_whole
 from mindspeed_adapter.checkpoints.weights import CHUNK
@@ -34,6 +35,8 @@ def check_rank_file(state: dict[str, Any], path: str, args: Namespace, chunks: l
             problem = "It has no optimizer state."
         elif _has_fused_norms(stored) != _has_fused_norms(own):
             problem = OTHER_ORDER
+        elif any(map(is_grouped, stored)) != any(map(is_grouped, own)):
+            problem = "Its optimizer state follows another layout of grouped experts."
         if problem := problem or _other_optimizer(saved, args):
             problems.append(f"{path} cannot be resumed. {problem} {WEIGHTS_ONLY}")
         elif args.use_distributed_optimizer and mpu.get_data_parallel_rank(True) == 0:

@@ -11,6 +11,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.training import global_vars, print_rank_0
 
+from mindspeed_adapter.checkpoints.experts import ungrouped
 from mindspeed_adapter.checkpoints.locate import read_index
 from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
 from mindspeed_adapter.checkpoints.together import gather, together
@@ -37,7 +38,9 @@ def fit_rank_file(
                 "saved with."
             )
         for key, chunk in zip(keys, chunks, strict=True):
-            state[key] = _fit(state[key], chunk.state_dict(), path, strict, allow_unused)
+            own = chunk.state_dict()
+            weights = ungrouped(state[key], own, state.get("args"))
+            state[key] = _fit(weights, own, path, strict, allow_unused)
     if getattr(chunks[0], "share_embeddings_and_output_weights", False):
         _check_tied_copies([state[key] for key in keys], path)
 

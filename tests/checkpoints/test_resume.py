@@ -30,8 +30,10 @@ SAME_LAYOUT = [
     (2, f"--ckpt-format torch_dist {DISTRIBUTED}"),
     pytest.param(2, f"--ckpt-format torch --bf16 {PP2}", marks=SLOW),
     pytest.param(4, f"--ckpt-format torch {DISTRIBUTED} {TP2}", marks=SLOW),
-    pytest.param(2, f"--ckpt-format torch_dist {PP2} --num-workers 1", marks=SLOW),
-    pytest.param(2, f"--ckpt-format torch_dist {DISTRIBUTED} --fp16", marks=SLOW),
+    pytest.param(2, f"--ckpt-format torch_dist {PP2} --verify-integrity", marks=SLOW),
+    pytest.param(
+        2, f"--ckpt-format torch_dist {DISTRIBUTED} --fp16 --initial-loss-scale 256", marks=SLOW
+    ),
     pytest.param(
         4,
         f"--ckpt-format torch_dist {DISTRIBUTED} --bf16 {PP2} --num-layers 4 --async-save "
@@ -70,6 +72,12 @@ def test_flat_optimizer_state_resumes_under_another_dp_only(train, tmp_path):
     assert "saved at TP1 PP1 and this run has TP2" in error
     assert RESHARDABLE in error
     assert "saved with --use-distributed-optimizer" in train.error(1, load)
+
+
+@SLOW
+def test_torch_format_resumes_under_another_dp(train, tmp_path):
+    whole = train(2, DISTRIBUTED, "--ckpt-format torch --save-interval 2 --save", tmp_path)
+    assert_continues(train(1, DISTRIBUTED, "--ckpt-step 2 --load", tmp_path).losses, whole.losses)
 
 
 @pytest.mark.parametrize(
