@@ -35,24 +35,30 @@ def count_calls(trainer: Trainer) -> int:
 
 
 def measure() -> list[dict[str, Any]]:
+    trainers = {
+        "transformers": Remote(TransformersTrainer),
+        "stock Megatron": Remote(MegatronTrainer, {STOCK_VARIABLE: "1"}),
+        "adapter": Remote(MegatronTrainer),
+        "adapter, cheap recomputation": Remote(partial(MegatronTrainer, **CHEAP)),
+    }
+    return compare(trainers, {"transformers": "transformers", "stock": "stock Megatron"})
+
+
+def compare(
+    trainers: dict[str, Remote], peers: dict[str, str], rounds: int = 5
+) -> list[dict[str, Any]]:
+    """A row for each trainer. `peers` maps a column of relative speed to its trainer's name."""
     with ExitStack() as stack:
-        trainers = {
-            "transformers": Remote(TransformersTrainer),
-            "stock Megatron": Remote(MegatronTrainer, {STOCK_VARIABLE: "1"}),
-            "adapter": Remote(MegatronTrainer),
-            "adapter, cheap recomputation": Remote(partial(MegatronTrainer, **CHEAP)),
-        }
         for trainer in trainers.values():
             stack.enter_context(trainer)
-        seconds = median_step_seconds(trainers)
+        seconds = median_step_seconds(trainers, rounds)
         kept = {name: trainer(Trainer.kept_bytes) for name, trainer in trainers.items()}
         calls = {name: trainer(count_calls) for name, trainer in trainers.items()}
     return [
         {
             "model": name,
             "step (s)": round(seconds[name], 2),
-            "speed / transformers": round(seconds["transformers"] / seconds[name], 2),
-            "speed / stock": round(seconds["stock Megatron"] / seconds[name], 2),
+            **{f"speed / {k}": round(seconds[v] / seconds[name], 2) for k, v in peers.items()},
             "kept (MiB)": round(kept[name] / MIB, 1),
             "kept (%)": round(100 * kept[name] / kept["transformers"], 1),
             "calls": calls[name],

@@ -61,6 +61,11 @@ class TransformersTrainer(Trainer):
     """As its own `Trainer` would run it: torch's flash attention and fused AdamW."""
 
     def __init__(self) -> None:
+        self.model = self.build_model().to(default_device())
+        parameters = self.model.parameters()
+        self.optimizer = torch.optim.AdamW(parameters, lr=LR, weight_decay=DECAY, fused=True)
+
+    def build_model(self) -> torch.nn.Module:
         from transformers import LlamaConfig, LlamaForCausalLM
 
         config = LlamaConfig(
@@ -72,9 +77,7 @@ class TransformersTrainer(Trainer):
             vocab_size=VOCAB,
             use_cache=False,
         )
-        self.model = LlamaForCausalLM(config).to(default_device())
-        parameters = self.model.parameters()
-        self.optimizer = torch.optim.AdamW(parameters, lr=LR, weight_decay=DECAY, fused=True)
+        return LlamaForCausalLM(config)
 
     def loss(self, text: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(self.model(text[:, :-1]).logits[0], text[0, 1:])
@@ -89,16 +92,15 @@ class MegatronTrainer(Trainer):
     """`options` go to `TransformerConfig`, and `optimizer_options` to `OptimizerConfig`."""
 
     def __init__(self, optimizer_options: dict[str, Any] | None = None, **options: Any) -> None:
-        from megatron.core import distributed, optimizer, transformer
+        from megatron.core import distributed, optimizer
 
-        start_megatron()
+        start_megatron(expert_model_parallel_size=options.get("expert_model_parallel_size", 1))
         dtype = torch.bfloat16 if options.get("bf16") else torch.float32
-        self.config = transformer.TransformerConfig(
+        self.config = self.build_config(
             num_layers=LAYERS,
             hidden_size=HIDDEN,
             ffn_hidden_size=MLP,
             num_attention_heads=HEADS,
-            num_query_groups=GROUPS,
             normalization="RMSNorm",
             activation_func=F.silu,
             gated_linear_unit=True,
@@ -122,11 +124,16 @@ class MegatronTrainer(Trainer):
         self.model = distributed.DistributedDataParallel(self.config, reduction, self.build_model())
         self.optimizer = optimizer.get_megatron_optimizer(settings, [self.model])
 
+    def build_config(self, **options: Any) -> Any:
+        from megatron.core.transformer import TransformerConfig
+
+        return TransformerConfig(num_query_groups=GROUPS, **options)
+
     def build_model(self) -> torch.nn.Module:
         from megatron.core.models.gpt import GPTModel, gpt_layer_specs
         from megatron.core.transformer.module import Float16Module
 
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+        spec = gpt_layer_specs.get_gpt_decoder_layer_specs(self.config, False, "RMSNorm")[0]
         model = GPTModel(self.config, spec, VOCAB, LENGTH, position_embedding_type="rope").cuda()
         return Float16Module(self.config, model) if self.config.bf16 else model
 
@@ -140,22 +147,25 @@ class MegatronTrainer(Trainer):
         self.model.zero_grad_buffer()
 
 
-def start_megatron() -> None:
-    """One rank, unless the caller has made a process group already."""
+def start_megatron(**sizes: int) -> None:
+    """One rank, unless the process was started as one of several. `sizes` are the layout's."""
     from megatron.core import parallel_state, tensor_parallel
 
+    if not torch.distributed.is_initialized() and "RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group("nccl")
     if not torch.distributed.is_initialized():
         store = torch.distributed.HashStore()
         torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
     if not parallel_state.is_initialized():
-        parallel_state.initialize_model_parallel()
+        parallel_state.initialize_model_parallel(**sizes)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
 _trainer: Any = None
 
 
-def _build(make: Callable[[], Trainer]) -> None:
+def _build(make: Callable[[], Any]) -> None:
     global _trainer
     torch.set_num_threads(1)
     _trainer = make()
@@ -168,7 +178,7 @@ def _call(function: Callable, *args: Any) -> Any:
 class Remote(ProcessPoolExecutor):
     """A trainer in a process of its own, so that no contender inherits another's heap."""
 
-    def __init__(self, make: Callable[[], Trainer], environ: dict[str, str] | None = None) -> None:
+    def __init__(self, make: Callable[[], Any], environ: dict[str, str] | None = None) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"))
         with mock.patch.dict(os.environ, environ or {}):
             self.built = self.submit(_build, make)

@@ -136,6 +136,40 @@ for _target in (
     )(report_cuda_types)
 
 
+@feature.wrap(
+    "megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu",
+    "It leaves split sizes that are on the host already as tensors, which all-to-all refuses.",
+    retire="It converts whatever the device.",
+    when=ON_CPU,
+)
+def splits_as_numpy(
+    original: Callable, tensor: Any, as_numpy: bool = False, record_stream: bool = False
+) -> Any:
+    return tensor.numpy() if as_numpy and hasattr(tensor, "numpy") else tensor
+
+
+@feature.wrap(
+    "megatron.core.tensor_parallel.mappings:_gather_along_first_dim",
+    "Expert tensor parallelism gathers pieces of unequal length, and gloo cannot.",
+    retire="gloo has an uneven all-gather.",
+    when=ON_CPU,
+)
+def gather_uneven(
+    original: Callable,
+    input_: Any,
+    group: Any,
+    output_split_sizes: list[int] | None = None,
+    use_global_buffer: bool = False,
+) -> Any:
+    if output_split_sizes is None:
+        return original(input_, group, None, use_global_buffer)
+    import torch
+    from megatron.core.tensor_parallel import all_to_all
+
+    copies = torch.cat([input_] * group.size())
+    return all_to_all(group, copies, output_split_sizes, [len(input_)] * group.size())
+
+
 @feature.replace(
     "megatron.core.parallel_state:get_nccl_options",
     "Group options are NCCL's. HCCL takes an `hccl_config` table, and gloo takes none.",

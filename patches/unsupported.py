@@ -11,10 +11,6 @@ feature = Feature("unsupported")
 
 NEEDS_TE = "It needs Transformer Engine, which runs only on CUDA."
 NEEDS_CUDA = "It needs CUDA or NCCL."
-NO_PACKING = (
-    "The adapter's attention has no packed sequences. "
-    "Use --reset-attention-mask to keep documents apart."
-)
 
 
 @dataclass(frozen=True)
@@ -41,11 +37,10 @@ REFUSALS = [
             "--delay-wgrad-compute",
             "--fine-grained-activation-offloading",
             "--fused-residual-rmsnorm",
+            "--hybrid-context-parallel",
             "--log-max-attention-logit",
             "--mla-down-proj-fusion",
-            "--moe-permute-fusion",
             "--moe-router-fusion",
-            "--multi-latent-attention",
             "--optimizer-cpu-offload",
             "--overlap-moe-expert-parallel-comm",
             "--qk-clip",
@@ -59,9 +54,6 @@ REFUSALS = [
     ),
     Refusal("--fp8-format", NEEDS_TE, WITHOUT_TE, "fp8"),
     Refusal("--fp4-format", NEEDS_TE, WITHOUT_TE, "fp4"),
-    Refusal("--context-parallel-size above 1", NEEDS_TE, WITHOUT_TE, is_set=lambda n: n > 1),
-    Refusal("--sft", NO_PACKING, WITHOUT_TE),
-    Refusal("--dataloader-inter-document-masking", NO_PACKING, WITHOUT_TE),
     *(
         Refusal(flag, NEEDS_CUDA, OFF_CUDA)
         for flag in (
@@ -74,7 +66,6 @@ REFUSALS = [
             "--log-device-memory-used",
             "--log-energy",
             "--log-straggler",
-            "--moe-enable-deepep",
             "--moe-paged-stash",
             "--nvtx-ranges",
             "--optimizer-cuda-graph",
@@ -90,7 +81,6 @@ REFUSALS = [
     *(
         Refusal(f"{flag} {value}", NEEDS_CUDA, OFF_CUDA, is_set=value.__eq__)
         for flag, value in (
-            ("--moe-token-dispatcher-type", "flex"),
             ("--pipeline-model-parallel-comm-backend", "ucc"),
             ("--transformer-impl", "inference_optimized"),
         )

@@ -22,7 +22,6 @@ for _flag, _note in {
     "--no-persist-layer-norm": "It chooses between two of Apex's kernels.",
     "--no-bias-dropout-fusion": "Nothing is compiled, so both forms run the same code.",
     "--disable-jit-fuser": "Nothing is compiled.",
-    "--moe-grouped-gemm": "Experts run one after another, as in Megatron's local layers.",
 }.items():
     feature.flag(_flag, _note, status="no-effect")
 

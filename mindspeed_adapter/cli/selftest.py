@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.cli.table import markdown_table
-from mindspeed_adapter.diagnostics import operators
+from mindspeed_adapter.diagnostics import experts, operators
 from mindspeed_adapter.diagnostics.collectives import check_collectives
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
     platform.runtime.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if platform.name == "cpu":
         compute_half_products_in_fp32()
-    rows = [row for case in operators.cases(length) for row in operators.check(case)]
+    cases = [*operators.cases(length), *experts.cases(length)]
+    rows = [row for case in cases for row in operators.check(case)]
 
     reports: list[Any] = [rows]
     if "WORLD_SIZE" in os.environ:

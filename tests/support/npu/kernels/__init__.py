@@ -3,6 +3,22 @@
 To add one, decorate it with `registry.kernel` in a new module, and import that module here.
 """
 
-from tests.support.npu.kernels import attention, cross_entropy, rms_norm, rotary, swiglu
+from tests.support.npu.kernels import (
+    attention,
+    cross_entropy,
+    grouped_matmul,
+    permute,
+    rms_norm,
+    rotary,
+    swiglu,
+)
 
-__all__ = ["attention", "cross_entropy", "rms_norm", "rotary", "swiglu"]
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "grouped_matmul",
+    "permute",
+    "rms_norm",
+    "rotary",
+    "swiglu",
+]

@@ -1,0 +1,69 @@
+"""The experts' operators, each beside its plain formula."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mindspeed_adapter.diagnostics.operators import Case
+from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
+from mindspeed_adapter.ops.permute import permute, permute_scalars, unpermute
+
+
+def cases(length: int) -> Iterator[Case]:
+    """Two samples of `length` tokens, on 8 experts of which 3 are idle."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2 * length, 256, generator=generator)
+    weights = torch.randn(8, 384, 256, generator=generator) / 16
+    active = torch.tensor([1, 2, 4, 5, 6])
+    experts = active[torch.rand(len(x), 5, generator=generator).topk(3).indices]
+
+    sizes = {"sizes": experts[:, 0].bincount(minlength=8).tolist()}
+    yield Case("grouped_matmul", _product, plain_product, [x, weights], sizes)
+    operands = {"x": x, "grad": torch.randn(len(x), 384, generator=generator), "weights": weights}
+    yield Case("grouped_matmul, accumulated", _accumulated, _plain_sum, [], operands | sizes)
+
+    inputs = [x, torch.rand(experts.shape, generator=generator)]
+    for name, limit in (("permute and unpermute", 8), ("permute and unpermute, dropping", 5)):
+        kept = experts[experts < limit].sort().values
+        fused, plain = partial(_there_and_back, kept=kept), partial(_weighted, limit=limit)
+        yield Case(name, fused, plain, inputs, {"experts": experts})
+
+
+def plain_product(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+    return torch.cat([rows @ w.t() for rows, w in zip(x.split(sizes), weights, strict=True)])
+
+
+def _groups(sizes: list[int], like: Tensor) -> Groups:
+    return Groups(sizes, torch.tensor(sizes, device=like.device))
+
+
+def _product(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+    return grouped_matmul(x, weights.unbind(), _groups(sizes, x))
+
+
+def _plain_sum(x: Tensor, grad: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+    pairs = zip(grad.split(sizes), x.split(sizes), strict=True)
+    return weights + torch.stack([left.t() @ right for left, right in pairs])
+
+
+def _accumulated(x: Tensor, grad: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+    """The main gradients, which start as a copy of the weights."""
+    totals = weights.to(torch.float32, copy=True)
+    leaves = [weight.detach().requires_grad_() for weight in weights]
+    for leaf, total in zip(leaves, totals, strict=True):
+        vars(leaf)["main_grad"] = total
+    GroupedMatmul(leaves, _groups(sizes, x), accumulate=True)(x).backward(grad)
+    return totals
+
+
+def _weighted(x: Tensor, probs: Tensor, experts: Tensor, limit: int) -> Tensor:
+    """Expert e multiplies by e + 1. Those from `limit` on are dropped."""
+    return x * (probs * (experts + 1) * (experts < limit)).sum(1, keepdim=True)
+
+
+def _there_and_back(x: Tensor, probs: Tensor, experts: Tensor, kept: Tensor) -> Tensor:
+    rows, places = permute(x, experts, len(kept))
+    factors = permute_scalars(probs, places, len(kept)) * (kept + 1).to(x.device)
+    return unpermute(rows * factors[:, None], places)

@@ -1,0 +1,173 @@
+"""Matrix products over consecutive groups of rows, each group with a weight of its own.
+
+The NPU operator has no derivative, so the backward here serves both implementations.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_adapter.ops.dispatch import use_kernel
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The rows in each group: `sizes` on the host, and `counts`, [G] int64, on the device."""
+
+    sizes: list[int]
+    counts: Tensor
+
+
+def grouped_matmul(x: Tensor, weights: Sequence[Tensor], groups: Groups) -> Tensor:
+    """Each group of rows times its weight's transpose.
+
+    x: [M, K]. weights: G of [N, K]. Returns [M, N].
+    """
+    return GroupedMatmul(weights, groups)(x)
+
+
+class GroupedMatmul:
+    """One `grouped_matmul`, whose weight gradients are a node of their own in the graph.
+
+    Autograd runs nodes in the reverse order of their making. So the earlier this is constructed
+    before it is called, the later the weight gradients come after the input's.
+
+    With `accumulate`, they are added straight into `main_grad`, where Megatron has made one.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], groups: Groups, accumulate: bool = False) -> None:
+        self.weights, self.groups = weights, groups
+        self.operands: list[tuple[Tensor, Tensor]] = []
+        self.link = _WeightGradients.apply(self.operands, groups, accumulate, *weights)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Product.apply(self.operands, self.groups, self.link, x, *self.weights)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, operands: list, groups: Groups, link: Tensor, x: Tensor, *weights: Tensor
+    ) -> Tensor:
+        x = x.contiguous()
+        ctx.operands, ctx.groups = operands, groups
+        ctx.save_for_backward(x if link.requires_grad else None, *weights)
+        return _multiply(x, [weight.t() for weight in weights], groups)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        x, *weights = ctx.saved_tensors
+        grad = grad.contiguous()
+        if x is not None:
+            ctx.operands[:] = [(grad, x)]
+        grad_x = _multiply(grad, weights, ctx.groups) if ctx.needs_input_grad[3] else None
+        return None, None, None, grad_x, *[None] * len(weights)
+
+
+class _WeightGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, operands: list, groups: Groups, accumulate: bool, *weights: Tensor
+    ) -> Tensor:
+        ctx.operands, ctx.groups = operands, groups
+        ctx.weights, ctx.accumulate = weights, accumulate
+        ctx.set_materialize_grads(False)
+        return weights[0].new_empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: None) -> tuple:
+        (grad, x), weights = ctx.operands.pop(), ctx.weights
+        if not ctx.accumulate or not all(hasattr(weight, "main_grad") for weight in weights):
+            return None, None, None, *_weight_gradients(grad, x, ctx.groups)
+        _accumulate([weight.main_grad for weight in weights], grad, x, ctx.groups)
+        for weight in weights:
+            weight.grad_added_to_main_grad = True
+        # Megatron learns that a gradient is ready from autograd, so each weight must get one.
+        # They all share the bytes of one, which is never read.
+        unread = torch.zeros_like(weights[0]).expand(len(weights), -1, -1)
+        return None, None, None, *unread.unbind()
+
+
+def _use_kernel(x: Tensor, width: int, groups: Groups) -> bool:
+    if len(groups.sizes) == 1 or not len(x):  # One plain product, or none: no reason to warn.
+        return False
+    limits = {
+        "at most 128 groups": len(groups.sizes) <= 128,
+        "widths below 65536": max(x.shape[1], width) < 65536,
+    }
+    return use_kernel("grouped_matmul", x, limits)
+
+
+def _multiply(x: Tensor, matrices: list[Tensor], groups: Groups) -> Tensor:
+    """x: [M, K]. matrices: G of [K, N]. Returns [M, N]."""
+    width = matrices[0].shape[1]
+    if _use_kernel(x, width, groups):
+        return _kernel(x, matrices, groups, group_type=0)
+    out = x.new_empty(len(x), width)
+    pieces = zip(out.split(groups.sizes), x.split(groups.sizes), matrices, strict=True)
+    for into, rows, matrix in pieces:
+        _mm(into, rows, matrix)
+    return out
+
+
+def _weight_gradients(grad: Tensor, x: Tensor, groups: Groups) -> Sequence[Tensor]:
+    """grad: [M, N]. x: [M, K]. Returns G of [N, K]."""
+    if _use_kernel(x, grad.shape[1], groups):
+        out = _kernel(grad.t(), [x], groups, group_type=2).unbind()
+    else:
+        out = x.new_empty(len(groups.sizes), grad.shape[1], x.shape[1]).unbind()
+        pieces = zip(out, grad.split(groups.sizes), x.split(groups.sizes), strict=True)
+        for into, left, right in pieces:
+            _mm(into, left.t(), right)
+    # Nothing says what the kernel leaves for a group with no rows.
+    if idle := [each for each, size in zip(out, groups.sizes, strict=True) if not size]:
+        torch._foreach_zero_(idle)
+    return out
+
+
+def _accumulate(totals: list[Tensor], grad: Tensor, x: Tensor, groups: Groups) -> None:
+    """One call a group: the totals lie apart, where Megatron's gradient buffer has them."""
+    limits = {
+        "an fp32 main gradient": totals[0].dtype == torch.float32,
+        "widths below 65536": max(x.shape[1], grad.shape[1]) < 65536,
+    }
+    # In fp32, `addmm_` is that kernel.
+    is_kernel = x.dtype in HALF and len(x) > 0 and use_kernel("gradient accumulation", x, limits)
+    pieces = (grad.split(groups.sizes), x.split(groups.sizes), groups.counts.split(1))
+    for total, left, right, count in zip(totals, *pieces, strict=True):
+        if not len(left):
+            continue
+        if is_kernel:
+            torch.ops.npu.npu_grouped_matmul_add_(total[None], left, right, count)
+        elif total.dtype in HALF:
+            total.add_(left.t() @ right)
+        else:
+            total.addmm_(left.t().to(total.dtype), right.to(total.dtype))
+
+
+def _kernel(x: Tensor, others: list[Tensor], groups: Groups, group_type: int) -> Tensor:
+    return torch.ops.npu.npu_grouped_matmul(
+        [x],
+        others,
+        group_list=groups.counts,
+        group_list_type=1,
+        group_type=group_type,
+        split_item=3,
+    )[0]
+
+
+def _mm(into: Tensor, left: Tensor, right: Tensor) -> None:
+    if not left.numel():
+        return
+    if into.dtype in HALF and into.is_cpu:  # The cpu platform speeds up only this form.
+        into.copy_(left @ right)
+    else:
+        torch.mm(left, right, out=into)

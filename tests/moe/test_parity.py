@@ -1,0 +1,50 @@
+"""Three steps of a Qwen3-MoE, with no spec of ours, match transformers under the experts' flags."""
+
+import pytest
+
+from mindspeed_adapter.patching import wrap
+from tests.support import moe
+from tests.support.npu import enter_lane
+from tests.support.parity import assert_parity, errors
+
+EP2 = "--expert-model-parallel-size 2"
+SP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
+FUSED = "--moe-grouped-gemm --gemm-gradient-accumulation-fusion --moe-permute-fusion"
+OVERLAP = f"{FUSED} --moe-alltoall-overlap-comm --moe-permutation-async-comm"
+# Small buckets, so that experts' weights arrive in gathers of their own.
+BUCKETS = """
+    --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 3000
+"""
+FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+CHEAP = "--recompute-norm --recompute-activation-function"
+
+LAYOUTS = {
+    "DP2, Megatron's dispatcher": (2, f"--moe-grouped-gemm {BUCKETS}"),
+    "EP2, overlapped, fully recomputed": (2, f"{EP2} {OVERLAP} {FULL}"),
+    "EP2 x DP2, overlapped": (4, f"{EP2} {OVERLAP} {BUCKETS} {CHEAP}"),
+    "EP2 x expert TP2, overlapped": (4, f"{EP2} {SP2} {OVERLAP}"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_fp32(layout):
+    assert_parity(moe.reference(), *LAYOUTS[layout])
+
+
+def test_fp32_through_the_npu_lane():
+    flags = f"{EP2} {SP2} --expert-tensor-parallel-size 1 {OVERLAP} {CHEAP}"
+    assert_parity(moe.reference(), 2, flags, prepare=enter_lane)
+
+
+def read_weights_without_calling_their_module():
+    @wrap("mindspeed_adapter.layers.experts:GroupedExperts.prepare", reason="A deliberate fault.")
+    def unhooked(original, self, *args, **kwargs):
+        for module in self.local_experts.modules():
+            module._forward_pre_hooks.clear()
+        return original(self, *args, **kwargs)
+
+
+def test_a_weight_that_was_not_gathered_is_seen():
+    flags = f"{FUSED} {BUCKETS}"
+    found = errors(moe.reference(), 2, flags, prepare=read_weights_without_calling_their_module)
+    assert found["gradient"][0] > 1e-3
