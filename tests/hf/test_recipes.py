@@ -52,8 +52,8 @@ def test_smollm2_gives_transformers_loss_and_comes_back(smol, tmp_path, ranks, l
     ours = our_losses(ranks, flags, saving(tmp_path / "ckpt", form), tokens=tokens)
     worst = (ours - theirs).abs().max()
     print(f"{layout}: {ours.mean():.6f} against {theirs.mean():.6f}, worst token {worst:.1e}")
-    # Its logits reach 30, where neighbouring float32 numbers are 2e-6 apart, over 30 layers.
-    assert worst < 2e-4 and abs(ours.mean() - theirs.mean()) < 1e-5
+    # The reference's softmax is float64. In float32, transformers' own loss is 2e-5 below it.
+    assert worst < 1e-4
     assert command("export-hf", tmp_path / "ckpt", tmp_path / "out") == 0
     assert_identical(tensors(tmp_path / "out"), tensors(folder))
     shutil.rmtree(tmp_path)
