@@ -1,0 +1,142 @@
+"""Bad MLA, YaRN and routing flags are refused at start-up, and good ones become upstream's."""
+
+import sys
+
+import pytest
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.patches import layout
+from tests.support.deepseek import SPEC
+from tests.support.ranks import run_ranks
+from tests.support.training import LLAMA, TINY, words
+from tests.training.test_refusals import try_each
+
+COMMON = words(TINY, LLAMA, "--mock-data --tokenizer-type NullTokenizer --vocab-size 64")
+MLA, YARN = "--multi-latent-attention", "--rope-scaling-type yarn"
+MOE = "--num-experts 6 --moe-ffn-hidden-size 8"
+EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
+SP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
+GROUPS, KEPT = "--moe-router-num-groups", "--moe-router-group-topk"
+ORIGINAL = "--rope-scaling-original-max-position-embeddings"
+CAUSES = {
+    f"--num-experts 5 {EP} 2": f"--num-experts 5 is not a multiple of {EP} 2. Use 4 or 6",
+    f"{MOE} {EP} 3": "needs a multiple of 3 ranks, but the world size is 2",
+    f"{MOE} {EP} 2 {SP2}": f"{EP} 2 x {ETP} 2 (by default, --tensor-model-parallel-size) x",
+    f"{MOE} {EP} 0": "must be at least 1",
+    f"{EP} 2": f"{EP} 2 needs --num-experts",
+    f"{MOE} {ETP} 2 --moe-ffn-hidden-size 7": f"--moe-ffn-hidden-size 7 is not a multiple of {ETP}",
+    f"{MOE} {SP2} --moe-shared-expert-intermediate-size 7": "-size 7 is not a multiple of --tensor",
+    f"{MOE} --tensor-model-parallel-size 2": "only with --sequence-parallel",
+    f"{MOE} --moe-router-topk 7": "--moe-router-topk is 7. It must be from 1 to --num-experts 6",
+    f"{MOE} {GROUPS} 4 {KEPT} 2": f"{GROUPS} 4 does not divide --num-experts 6",
+    f"{MOE} {GROUPS} 3": f"would have no effect. Add {KEPT}",
+    f"{MOE} {KEPT} 2": f"{KEPT} needs {GROUPS}",
+    f"{MOE} {GROUPS} 3 {KEPT} 1 --moe-router-topk 3": "leaves 2 experts, fewer than",
+    f"{MOE} {GROUPS} 2 {KEPT} 3": f"{KEPT} 3 exceeds",
+    f"{MOE} {GROUPS} 6 {KEPT} 3": f"{KEPT} 3 exceeds",
+    f"{MOE} --first-k-dense-replace 2": "leaves no layer with experts",
+    f"{MOE} --moe-layer-freq 0 --first-k-dense-replace 1": "--moe-layer-freq is 0",
+    f"{MOE} --moe-layer-freq [1,0,1]": "for each of --num-layers 2",
+    f"{MOE} --n-shared-experts -1": "--n-shared-experts must be 0 or more",
+    f"{MOE} --n-shared-experts 2 --moe-shared-expert-intermediate-size 8": "makes 16 channels",
+    f"{MOE} --seq-aux --moe-router-load-balancing-type sinkhorn": "--seq-aux does not combine",
+    f"{MOE} --fix-router --moe-router-load-balancing-type sinkhorn": "takes neither --fix-router",
+    "--n-shared-experts 1 --fix-router": "--n-shared-experts, --fix-router would have no effect",
+    SPEC: "The DeepSeek spec needs --multi-latent-attention",
+    "--spec mindspeed_llm.tasks.models.spec.other layer_spec": "the adapter has only",
+    f"{MLA} --q-lora-rank 0": "--q-lora-rank is 0",
+    f"{MLA} --qk-pos-emb-head-dim 7": "must be even",
+    f"{MLA} --rotary-percent 0.5": "Remove --rotary-percent",
+    f"{MLA} --use-rope-scaling": "MLA has no Llama 3 RoPE scaling",
+    f"{MLA} --cache-mla-latents": "needs FlashMLA",
+    f"{MLA} {YARN} --rope-type rope": "--rope-type rope switches YaRN off",
+    f"{MLA} {YARN} --rope-scaling-factor 2 --rotary-scaling-factor 3": "differ",
+    f"{MLA} {YARN} --rope-scaling-factor 0": "YaRN's factor is 0",
+    f"{MLA} {YARN} --beta-fast 1 --beta-slow 2": "--beta-fast must be at least --beta-slow",
+    f"{MLA} {YARN} {ORIGINAL} 0": f"{ORIGINAL} is 0",
+    f"{MLA} {YARN} --low-freq-factor 2": "--low-freq-factor would have no effect",
+    f"{YARN} --use-rope-scaling": "not YaRN",
+    f"{YARN} --position-embedding-type none": "needs --position-embedding-type rope",
+    f"{YARN} --rotary-percent 0.5": "cannot follow --rotary-percent",
+    f"{YARN} {ORIGINAL} 32": "YaRN's factor is 0.5",
+    "--beta-fast 8 --rope-scaling-mscale 2": "--beta-fast, --rope-scaling-mscale would have no",
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    ranks = run_ranks(2, try_each, COMMON, [flags.split() for flags in CAUSES]).results
+    return dict(zip(CAUSES, zip(*ranks, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("flags", CAUSES)
+def test_every_rank_names_the_cause(outcomes, flags):
+    for status, message in outcomes[flags]:
+        assert status == 1
+        assert CAUSES[flags] in message
+        assert "Traceback" not in message
+
+
+def test_python_callers_are_refused_too():
+    sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
+    with pytest.raises(AdapterError, match="needs an MLATransformerConfig"):
+        TransformerConfig(**sizes, multi_latent_attention=True)
+    with pytest.raises(AdapterError, match="Remove rope_scaling_type"):
+        MLATransformerConfig(**sizes, rope_scaling_type="yarn")
+    with pytest.raises(AdapterError, match=f"{GROUPS} 3 does not divide"):
+        TransformerConfig(**sizes, num_moe_experts=4, moe_router_num_groups=3)
+
+
+MEANINGS = {
+    f"{MOE} --num-layers 7 --first-k-dense-replace 3 --moe-layer-freq 2": {
+        "moe_layer_freq": [0, 0, 0, 0, 1, 0, 1]
+    },
+    f"{MOE} --num-layers 3 --first-k-dense-replace 1 --moe-layer-freq [1,0,1]": {
+        "moe_layer_freq": [0, 0, 1]
+    },
+    f"{MOE} --first-k-dense-replace 0 --n-shared-experts 0": {
+        "moe_layer_freq": 1,
+        "moe_shared_expert_intermediate_size": None,
+    },
+    f"{MOE} --n-shared-experts 3 --seq-aux": {
+        "moe_shared_expert_intermediate_size": 24,
+        "moe_router_load_balancing_type": "seq_aux_loss",
+    },
+    f"{MLA} {SPEC} --position-embedding-type yarn --yarn-beta-fast 7 --rotary-scaling-factor 3": {
+        "beta_fast": 7,
+        "beta_slow": 1,
+        "original_max_position_embeddings": 4096,
+        "rotary_scaling_factor": 3,
+    },
+    f"{YARN} --rope-scaling-factor 3 {ORIGINAL} 4 --use-rotary-position-embeddings": {
+        "yarn_rotary_scaling_factor": 4,
+        "yarn_original_max_position_embeddings": 4,
+    },
+}
+
+
+def read_each(folder):
+    from megatron.training.argument_utils import core_transformer_config_from_args
+    from megatron.training.arguments import parse_args, validate_args
+
+    sys.path.insert(0, str(folder))
+    found = {}
+    for flags, wanted in MEANINGS.items():
+        sys.argv = ["pretrain_gpt.py", *COMMON, *flags.split()]
+        config = core_transformer_config_from_args(validate_args(parse_args()))
+        found[flags] = {name: getattr(config, name) for name in wanted}
+    return found, "mindspeed_llm" in sys.modules
+
+
+def test_flags_become_upstreams_and_an_installed_mindspeed_llm_is_not_imported(tmp_path):
+    (tmp_path / "mindspeed_llm").mkdir()
+    (tmp_path / "mindspeed_llm/__init__.py").write_text("raise SystemExit('It patches Megatron.')")
+    outcome = run_ranks(1, read_each, tmp_path)
+    assert outcome.results == [(MEANINGS, False)]
+    assert "YaRN's factor is 4, not 3" in outcome.log
+
+
+@pytest.mark.parametrize("module", layout.SPECS.values())
+def test_every_alias_names_a_spec(module):
+    assert __import__(module, fromlist=["layer_spec"]).layer_spec

@@ -1,0 +1,76 @@
+"""Checkpoints, split masters, and the same flags on other models."""
+
+import pytest
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from tests.checkpoints.jobs import Trainer
+from tests.deepseek.test_parity import (
+    DISTRIBUTED,
+    EP2,
+    OVERLAP,
+    SP2,
+    WHOLE_EXPERTS,
+)
+from tests.optim.masters import merged, rounded, same_bits
+from tests.optim.test_reuse_training import train_and_watch
+from tests.support import deepseek, llama, moe, parity
+from tests.support.ranks import run_ranks
+from tests.support.training import TINY, words
+
+MODEL = f"""
+    {deepseek.SPEC} {deepseek.FLAGS} {deepseek.EXPERT_FLAGS} {deepseek.YARN_FLAGS} --q-lora-rank 14
+    --num-layers 2 --mtp-num-layers 1 --init-method-std 0.2
+"""
+
+
+def test_resume_under_other_layouts_and_from_the_checkpoints_own_arguments(data_flags, tmp_path):
+    train = Trainer(data_flags)
+    optimizer = (
+        f"{DISTRIBUTED} --dist-ckpt-optim-fully-reshardable --moe-token-dispatcher-type alltoall"
+    )
+    saving = ["--save", tmp_path, "--save-interval", 2]
+    whole = train(2, MODEL, optimizer, SP2, EP2, WHOLE_EXPERTS, OVERLAP, saving)
+    # No flag describes the model. The bias rate is a setting of the run, like the learning rate.
+    loading = ["--load", tmp_path, "--ckpt-step", 2, "--use-checkpoint-args"]
+    resumed = train(1, optimizer, loading, f"--moe-router-bias-update-rate {deepseek.BIAS_RATE}")
+    assert resumed.losses == pytest.approx({step: whole.losses[step] for step in (3, 4)}, abs=2e-5)
+    biases = [key for key in whole.weights[0] if key[0].endswith("expert_bias")]
+    assert len(biases) == 2
+    for key in biases:
+        assert whole.weights[0][key].any()
+        assert whole.weights[0][key].equal(resumed.weights[0][key])
+
+
+def test_reuse_fp32_param_with_experts_at_dp1_and_dense_weights_at_dp2(data_flags):
+    """`train_and_watch` holds each split master to an ordinary Adam, bit for bit."""
+    flags = words(TINY, MODEL, data_flags, EP2, OVERLAP, DISTRIBUTED, "--bf16 --reuse-fp32-param")
+    ranks = run_ranks(2, train_and_watch, flags).results
+    start, end = (merged([rank[when] for rank in ranks]) for when in ("start", "end"))
+    for name, tensors in end.items():
+        if name.endswith("expert_bias"):
+            continue
+        assert same_bits(tensors["weight"], rounded(tensors["master"])), name
+        assert not same_bits(tensors["master"], start[name]["master"]), name
+    own = ranks[0]["end"]
+    assert not any(own[name]["master"].isnan().any() for name in own if ".experts." in name)
+    assert any(x.get("master", x["weight"]).isnan().any() for x in own.values())
+
+
+def test_softmax_routing_normalised_after_the_choice_is_qwens():
+    parity.assert_parity(moe.reference(), 1, "--moe-router-pre-softmax --norm-topk-prob")
+
+
+def test_yarn_without_mla():
+    config = LlamaConfig(
+        num_hidden_layers=llama.LAYERS,
+        hidden_size=llama.HIDDEN,
+        intermediate_size=llama.MLP,
+        num_attention_heads=llama.HEADS,
+        num_key_value_heads=llama.GROUPS,
+        vocab_size=llama.VOCAB,
+        max_position_embeddings=512,
+        rope_parameters=dict(deepseek.YARN),
+    )
+    flags = f"{llama.FLAGS} --untie-embeddings-and-output-weights {deepseek.YARN_FLAGS}"
+    expected = parity.reference(LlamaForCausalLM(config), llama.to_megatron, flags, 22)
+    parity.assert_parity(expected, 1, "--rotary-base 100 --max-position-embeddings 512")
