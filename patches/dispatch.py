@@ -136,7 +136,7 @@ def build_dispatcher(original: Callable, self: Any, config: Any, *args: Any, **k
         swapped(config, moe_token_dispatcher_type="alltoall", moe_shared_expert_overlap=False),
     ):
         original(self, config, *args, **kwargs)
-    self.shared_expert_overlap = config.moe_shared_expert_overlap or self.token_dispatcher.overlaps
+    self.token_dispatcher.adopt(self)
 
 
 @feature.wrap(

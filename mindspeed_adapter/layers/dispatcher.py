@@ -39,6 +39,15 @@ class StagedDispatcher(MoETokenDispatcher):
         stages = config.moe_alltoall_overlap_stages if self.overlaps else 1
         self.planner = ExpertPlanner(config.num_moe_experts, stages, self.ep_size, self.tp_ep_group)
 
+    def adopt(self, layer: MoELayer) -> None:
+        """Call this once the layer has built its experts."""
+        if self.overlaps and not isinstance(layer.experts, GroupedExperts):
+            raise AdapterError(
+                f"--moe-alltoall-overlap-comm cannot run the {type(layer.experts).__name__} that "
+                "this spec builds. Remove the flag, or take the experts from LocalSpecProvider."
+            )
+        layer.shared_expert_overlap = self.overlaps or self.config.moe_shared_expert_overlap
+
     def dispatch_preprocess(self, tokens: Tensor, routing_map: Tensor, probs: Tensor) -> tuple:
         return tokens, (probs, routing_map)
 
@@ -84,11 +93,6 @@ class StagedDispatcher(MoETokenDispatcher):
     def _prepare(self, layer: MoELayer, stage: Stage) -> Compute:
         if isinstance(layer.experts, GroupedExperts):
             return layer.experts.prepare(stage.experts, stage.groups, defer=self.overlaps)
-        if self.overlaps:
-            raise AdapterError(
-                f"--moe-alltoall-overlap-comm cannot run the {type(layer.experts).__name__} that "
-                "this spec builds. Remove the flag, or take the experts from LocalSpecProvider."
-            )
         return lambda rows, probs: layer.experts(rows, torch.tensor(stage.groups.sizes), probs)[0]
 
     def _compute(self, experts: Compute, stage: Stage, rows: Tensor, probs: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ class GroupedExperts(SequentialMLP):
     optimizer's state, which is stored by position, are the same with and without this class.
     """
 
+    config: TransformerConfig
+
     def __init__(self, num_local_experts: int, config: TransformerConfig, **options: Any) -> None:
         submodules = MLPSubmodules(linear_fc1=ExpertColumnLinear, linear_fc2=ExpertRowLinear)
         super().__init__(num_local_experts, config, submodules, **options)

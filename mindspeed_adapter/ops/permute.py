@@ -3,6 +3,7 @@
 Each is the other's derivative, so backward keeps only the places.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -94,6 +95,11 @@ def _sum(rows: Tensor, places: Tensor) -> Tensor:
         rows = F.pad(rows, (0, 0, 0, places.numel() - count))
     if _use_kernel(rows, places, count):
         # Without weights the kernel sums nothing.
-        ones = rows.new_ones(places.shape) if places.shape[1] > 1 else None
+        ones = _ones(places.shape, rows.dtype, rows.device) if places.shape[1] > 1 else None
         return torch.ops.npu.npu_moe_token_unpermute(rows, places.flatten(), ones)
     return F.embedding_bag(places, rows.detach().contiguous(), mode="sum")
+
+
+@functools.lru_cache(maxsize=4)
+def _ones(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.ones(shape, dtype=dtype, device=device)

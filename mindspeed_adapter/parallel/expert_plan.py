@@ -39,19 +39,19 @@ class ExpertPlanner:
             for part in range(self.parts)
         ]
         # Rows leave in the order of stage, rank and expert. Floats, since top-k takes those.
-        keys, self.dropped = np.empty((self.parts, ep, self.local), np.float32), 0
+        keys, used = np.empty((self.parts, ep, self.local), np.float32), 0
         for part, run in self.cuts:
             block = keys[part, :, run]
-            block[:] = self.dropped + np.arange(block.size).reshape(block.shape)
-            self.dropped += block.size
-        self.keys = torch.from_numpy(keys).flatten(1)
+            block[:] = used + np.arange(block.size).reshape(block.shape)
+            used += block.size
+        self.keys, self.dropped = torch.from_numpy(keys).flatten(1), torch.tensor(used).float()
 
     def sort_keys(self, routing_map: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         """routing_map: [T, E] bool. Returns each token's keys and experts, both [T, top_k].
 
         A token that has lost experts to a capacity limit gets keys that sort after all others.
         """
-        self.keys = self.keys.to(routing_map.device)
+        self.keys, self.dropped = (x.to(routing_map.device) for x in (self.keys, self.dropped))
         parts = zip(routing_map.tensor_split(self.parts), self.keys, strict=True)
         table = _cat([torch.where(chosen, keys, self.dropped) for chosen, keys in parts])
         keys, experts = table.topk(top_k, largest=False)

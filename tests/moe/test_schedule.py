@@ -1,6 +1,7 @@
 """What the dispatcher issues, and when: collectives, waits for the device, and operator calls."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -90,6 +91,7 @@ def calls_by_experts(ep, flags):
         # Every expert is chosen, so that neither count has the one call that clears idle ones.
         layer = make_layer(ep, num_moe_experts=experts, moe_router_topk=experts, **flags, **SHARED)
         x, grad = make_input(layer)
+        layer(x)  # Builds the tables that later steps reuse.
         with count_operators(views=False) as counts:
             layer(x)[0].backward(grad)
         found.append(counts)
@@ -141,10 +143,11 @@ def unusual_layers():
         assert torch.equal(layer(x)[0], make_layer(ep=2, **OVERLAP)(x)[0])
 
     expert = make_layer(ep=2, **GROUPED).experts.local_experts[0]
-    layer.experts = make_layer(ep=2).experts
-    assert torch.equal(expert(x)[0], layer.experts.local_experts[0](x)[0])
+    sequential = make_layer(ep=2)
+    assert torch.equal(expert(x)[0], sequential.experts.local_experts[0](x)[0])
+    foreign = replace(layer.submodules, experts=lambda *args, **kwargs: sequential.experts)
     with pytest.raises(AdapterError, match="cannot run the SequentialMLP"):
-        layer(x)
+        type(layer)(layer.config, foreign)
     layer.router.topk += 1
     with pytest.raises(AdapterError, match="more than --moe-router-topk"):
         layer(x)
