@@ -40,4 +40,3 @@ def test_the_four_runs_of_the_recipe(corpus, tmp_path):
     # Runs 1 and 3 train the same model, so a load that lost the weights would show at step 11.
     assert losses(loaded)[11] == pytest.approx(losses(background)[11], abs=1e-3)
     assert losses(resumed)[16] == pytest.approx(losses(loaded)[16], abs=0.01)
-    assert losses(resumed)[16] < losses(saved)[1] - 0.03

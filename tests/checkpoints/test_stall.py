@@ -11,7 +11,7 @@ from tests.support.ranks import run_ranks
 from tests.support.training import words
 
 MODEL = f"""
-    --num-layers 4 --hidden-size 1024 --ffn-hidden-size 2816 --num-attention-heads 16 --bf16
+    --num-layers 4 --hidden-size 512 --ffn-hidden-size 1408 --num-attention-heads 16 --bf16
     {DISTRIBUTED} --lr 1e-4 --seq-length 64 --max-position-embeddings 64 --global-batch-size 2
     --train-iters 12 --save-interval 4
 """
