@@ -19,8 +19,9 @@ UNTRUE = (
     r"Only transformer-engine\S* supports MoE experts",
     r"absl\.logging is not installed",
 )
-# Addressed to Megatron's authors, about code that the user did not ask for.
+# About things that the user did not ask for, and cannot change.
 NOT_THE_USERS = (
+    r"Overriding default arguments for tokenizer_type",
     r"MimoModelConfig is experimental",
     r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated",
 )

@@ -15,7 +15,7 @@ from mindspeed_adapter.patching import registry, trace
 from mindspeed_adapter.patching.patch import Patch
 from tests.support.python import run_python
 from tests.support.ranks import run_ranks
-from tests.support.training import LLAMA, ROOT, TINY, losses, pretrain, words
+from tests.support.training import LLAMA, ROOT, TINY, losses, pretrain, torchrun, words
 
 
 def patches(*flags):
@@ -116,6 +116,7 @@ def test_the_workflow_calls_the_same_script():
 def test_the_other_supported_releases_train_alike(release, data_flags):
     path, flags = [lock.unpacked(release)], words(TINY, LLAMA, data_flags, "--recompute-norm")
     assert release in run_python("-m", "mindspeed_adapter", "patches", "--check", path=path).stdout
-    log = run_python("-m", "mindspeed_adapter.pretrain_gpt", *flags, path=path).stdout
+    env = {"PYTHONPATH": f"{path[0]}:{ROOT}"}
+    log = torchrun(1, "-m mindspeed_adapter.pretrain_gpt", flags, env=env)[0].stdout
     assert f"megatron-core {release}" in log
     assert losses(log) == pytest.approx(losses(pretrain(1, flags)), abs=1e-5)

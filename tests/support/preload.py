@@ -1,5 +1,6 @@
 """What the rank server imports once, so that a forked rank starts at once."""
 
+import gc
 import importlib
 
 import mindspeed_adapter  # noqa: F401
@@ -12,3 +13,6 @@ for name in (
     "pytest",
 ):
     importlib.import_module(name)
+
+# Otherwise each rank's first collection walks, and so copies, every page that it inherited.
+gc.freeze()
