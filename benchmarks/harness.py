@@ -94,7 +94,7 @@ class MegatronTrainer(Trainer):
     def __init__(self, optimizer_options: dict[str, Any] | None = None, **options: Any) -> None:
         from megatron.core import distributed, optimizer
 
-        start_megatron(expert_model_parallel_size=options.get("expert_model_parallel_size", 1))
+        start_megatron()
         dtype = torch.bfloat16 if options.get("bf16") else torch.float32
         self.config = self.build_config(
             num_layers=LAYERS,

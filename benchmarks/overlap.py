@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.harness import Remote
+from benchmarks.harness import Remote, start_megatron
 from benchmarks.moe import MegatronMoE
 from mindspeed_adapter import platforms
 from mindspeed_adapter.patching.swap import swapped
@@ -69,14 +69,15 @@ def timed_step(trainer: MegatronMoE, link: Link, text: torch.Tensor) -> dict[str
 def build() -> dict[str, MegatronMoE]:
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
+    start_megatron(expert_model_parallel_size=2)
     trainers = {}
     for name, overlap in (("plain", False), ("overlapped", True)):
-        if trainers:  # The same weights, and so the same routing. The first starts from seed 0.
-            model_parallel_cuda_manual_seed(0, force_reset_rng=True)
-        torch.manual_seed(0)
-        trainers[name] = MegatronMoE(
-            expert_model_parallel_size=2, moe_alltoall_overlap_comm=overlap
-        )
+        # The same weights, and fixed, so that every step routes the same way.
+        model_parallel_cuda_manual_seed(0, force_reset_rng=True)
+        trainer = MegatronMoE(expert_model_parallel_size=2, moe_alltoall_overlap_comm=overlap)
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = 0.0
+        trainers[name] = trainer
     return trainers
 
 

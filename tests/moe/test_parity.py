@@ -36,15 +36,13 @@ def test_fp32_through_the_npu_lane():
     assert_parity(moe.reference(), 2, flags, prepare=enter_lane)
 
 
-def read_weights_without_calling_their_module():
-    @wrap("mindspeed_adapter.layers.experts:GroupedExperts.prepare", reason="A deliberate fault.")
-    def unhooked(original, self, *args, **kwargs):
-        for module in self.local_experts.modules():
-            module._forward_pre_hooks.clear()
-        return original(self, *args, **kwargs)
+def forget_earlier_micro_batches():
+    @wrap("mindspeed_adapter.ops.grouped_matmul:_accumulate", reason="A deliberate fault.")
+    def overwrite(original, totals, *args):
+        original([total.zero_() for total in totals], *args)
 
 
-def test_a_weight_that_was_not_gathered_is_seen():
-    flags = f"{FUSED} {BUCKETS}"
-    found = errors(moe.reference(), 2, flags, prepare=read_weights_without_calling_their_module)
-    assert found["gradient"][0] > 1e-3
+def test_a_wrong_accumulation_is_seen():
+    found = errors(moe.reference(), 1, FUSED, prepare=forget_earlier_micro_batches)
+    assert found["gradient"][0] > 0.1
+    assert "local_experts" in found["gradient"][1]
