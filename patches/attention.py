@@ -4,7 +4,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.patches.feature import Feature
+from mindspeed_adapter.patches.context_parallel import comm_type, ulysses_degree
+from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 
 feature = Feature("attention")
 
@@ -30,39 +31,28 @@ feature.flag(
 )
 feature.flag(
     "--no-create-attention-mask-in-dataloader",
-    "The S x S mask is only ever built for `--reset-attention-mask`.",
+    "The S x S mask is only built for `--reset-attention-mask` without flash attention.",
     status="no-effect",
 )
 
 
 @feature.translate
-def drop_causal_mask(args: Namespace) -> None:
+def follow_attention_backend(args: Namespace) -> None:
     from megatron.core.transformer.enums import AttnBackend
 
     if args.attention_backend in (AttnBackend.unfused, AttnBackend.local):
         args.use_flash_attn = False
         args.attention_backend = AttnBackend.unfused  # Upstream's `local` insists on a `--spec`.
-    args.create_attention_mask_in_dataloader = args.reset_attention_mask
-
-
-@feature.check
-def check_document_masks(args: Namespace) -> Iterator[str]:
-    has_middle_stages = (
-        args.pipeline_model_parallel_size > 2
-        or args.num_layers_per_virtual_pipeline_stage
-        or args.num_virtual_stages_per_pipeline_rank
-        or (args.pipeline_model_parallel_layout or "").count("|") > 1
-    )
-    if args.reset_attention_mask and has_middle_stages:
-        yield (
-            "--reset-attention-mask would be lost on the middle pipeline stages, which read no "
-            "data. Use at most two stages, with no virtual ones."
-        )
 
 
 @feature.check_config
 def check_flash_attention(config: Any) -> Iterator[str]:
     if not _is_flash(config):
+        if config.context_parallel_size > 1 and WITHOUT_TE.holds():
+            yield (
+                "--context-parallel-size above 1 needs flash attention. "
+                "Remove --no-use-flash-attn and --attention-backend."
+            )
         return
     remedy = "needs --no-use-flash-attn."
     if config.softmax_type != "vanilla":
@@ -79,9 +69,14 @@ def build_core_attention(config: Any, **options: Any) -> Any:
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     from mindspeed_adapter.layers.attention import FlashAttention
+    from mindspeed_adapter.parallel.context import Scheme
 
     if _is_flash(config):
-        return FlashAttention(config, **options)
+        kind = comm_type(config, options.pop("cp_comm_type", None))
+        degree, overlap = ulysses_degree(config, kind), config.use_cp_send_recv_overlap
+        return FlashAttention(
+            config, scheme=Scheme(degree, kind == "all_gather", overlap), **options
+        )
     # MLA passes its head widths, which Megatron's class does not take. Only its output needs one.
     options.pop("k_channels", None)
     value_width = options.pop("v_channels", config.kv_channels)
@@ -90,10 +85,17 @@ def build_core_attention(config: Any, **options: Any) -> Any:
     return attention
 
 
+class CoreAttention:
+    """A class, since MLA builds through `build_module`, which does not call a function."""
+
+    def __new__(cls, config: Any, **options: Any) -> Any:
+        return build_core_attention(config, **options)
+
+
 @feature.replace(
     "megatron.core.models.backends:LocalSpecProvider.core_attention",
     "Megatron's local attention keeps every score.",
     retire="The spec provider can be chosen from outside.",
 )
 def flash_core_attention(self: Any) -> Callable:
-    return build_core_attention
+    return CoreAttention

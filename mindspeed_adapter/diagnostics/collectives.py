@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_adapter.diagnostics import formulas
+from mindspeed_adapter.diagnostics.context import context_composites
 from mindspeed_adapter.parallel.float64 import all_reduce_float64
 from mindspeed_adapter.parallel.vocab_loss import cross_entropy
 from mindspeed_adapter.platforms.devices import default_device
@@ -74,7 +75,7 @@ def check_collectives() -> Iterator[dict[str, str]]:
     """One row for each collective and dtype, on this rank."""
     dtypes = (torch.float32, torch.bfloat16, torch.int64)
     exact = [(*exchange, 0.0) for dtype in dtypes for exchange in exchanges(dtype)]
-    for name, found, wanted, limit in [*exact, *composites()]:
+    for name, found, wanted, limit in [*exact, *composites(), *context_composites()]:
         error = (found.cpu().double() - wanted).abs().max().item() if found.numel() else 0.0
         yield {
             "check": name,

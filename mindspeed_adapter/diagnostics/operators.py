@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.diagnostics import formulas
+from mindspeed_adapter.diagnostics.context import packed_cases
 from mindspeed_adapter.ops.adamw import adamw_
 from mindspeed_adapter.ops.attention import attention
 from mindspeed_adapter.ops.rms_norm import rms_norm
@@ -67,6 +68,7 @@ def cases(length: int) -> Iterator[Case]:
     for name, options in masks.items():
         options = options | {"scale": 0.125}
         yield Case(f"attention, {name}", attention, formulas.attention, qkv, options)
+    yield from (Case(*fields) for fields in packed_cases(qkv))
     yield Case("attention, dropout", _dropout_identities, _ones, qkv, dtypes=(torch.float32,))
 
     labels = {"labels": torch.randint(2000, (length, 2), generator=generator)}

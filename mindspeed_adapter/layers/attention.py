@@ -1,16 +1,25 @@
 """Megatron's core attention, on the flash operator."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+from megatron.core import mpu
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
+from megatron.core.utils import get_pg_size
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.layers.token_layout import document_offsets, token_layout
 from mindspeed_adapter.ops.attention import attention
+from mindspeed_adapter.ops.attention_tiles import Options
+from mindspeed_adapter.parallel.context import Scheme, shared_attention
+from mindspeed_adapter.parallel.layout import TokenLayout
 
 CAUSAL = (AttnMaskType.causal, AttnMaskType.padding_causal, AttnMaskType.causal_bottom_right)
 
@@ -26,14 +35,20 @@ class FlashAttention(MegatronModule):
         attention_type: str,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
-        cp_comm_type: str | None = None,
+        scheme: Scheme | None = None,
         pg_collection: Any = None,
         k_channels: int | None = None,
         v_channels: int | None = None,
     ) -> None:
         super().__init__(config)
+        self.scheme, self.group = scheme or Scheme(), None
         if config.context_parallel_size > 1:
-            raise AdapterError("Context parallelism needs Transformer Engine's attention.")
+            self.group = pg_collection.cp if pg_collection else mpu.get_context_parallel_group()
+            if get_pg_size(self.group) != config.context_parallel_size:
+                raise AdapterError(
+                    f"The config's context_parallel_size is {config.context_parallel_size}, but "
+                    f"the group has {get_pg_size(self.group)} ranks. Give both the same size."
+                )
         self.attn_mask_type = attn_mask_type
         width = k_channels or config.kv_channels
         self.scale = width**-0.5 if softmax_scale is None else softmax_scale
@@ -57,29 +72,68 @@ class FlashAttention(MegatronModule):
     ) -> Tensor:
         """query: [S, B, N, D]. key: [Sk, B, G, D]. value: [Sk, B, G, Dv]. Returns [S, B, N * Dv].
 
-        A mask (True = hidden) hides keys on top of what the mask type hides.
+        A pack has no B axis. A mask (True = hidden) hides keys on top of what the mask type hides.
         """
-        if attention_bias is not None or packed_seq_params is not None:
-            raise AdapterError(
-                "The adapter's attention takes no attention bias and no packed sequences. "
-                "To keep documents apart, pass an attention mask."
-            )
+        if attention_bias is not None:
+            raise AdapterError("The adapter's attention takes no attention bias.")
         # With a KV cache Megatron says `no_mask` for one query, which causal handles alike.
         causal = self.attn_mask_type in CAUSAL or attn_mask_type in CAUSAL
-        dropout = self.dropout if self.training else 0.0
+        options = Options(self.scale, self.dropout if self.training else 0.0, self.pad_value)
+        is_flat = query.dim() == 3
+        if is_flat:
+            query, key, value = query[:, None], key[:, None], value[:, None]
+        if packed_seq_params is None and attention_mask is None:
+            self._check_no_documents_are_lost()
+        attend: Callable[..., Tensor]
+        if packed_seq_params is None and self.group is None:
+            attend = partial(attention, mask=attention_mask, **asdict(options))
+        else:
+            layout = self._layout(query, key, attention_mask, packed_seq_params, causal)
+            attend = partial(
+                shared_attention,
+                group=self.group,
+                layout=layout,
+                scheme=self.scheme,
+                options=options,
+            )
         # Each tensor-parallel rank has other heads, so it needs other dropout masks. Under
         # sequence parallelism the whole block runs on that generator already.
-        forks = dropout > 0 and not self.config.sequence_parallel
+        forks = options.dropout > 0 and not self.config.sequence_parallel
         with get_cuda_rng_tracker().fork() if forks else nullcontext():
-            out = attention(
-                query,
-                key,
-                value,
-                scale=self.scale,
-                causal=causal,
-                window=self.window,
-                mask=attention_mask,
-                dropout=dropout,
-                pad_value=self.pad_value,
+            out = attend(query, key, value, causal=causal, window=self.window)
+        return out.flatten(1 if is_flat else 2)
+
+    def _check_no_documents_are_lost(self) -> None:
+        if self.training and self.config.reset_attention_mask:
+            raise AdapterError(
+                "--reset-attention-mask is set, but the script gave the model no documents. "
+                "Pass the batch's cu_seqlens as packed_seq_params, as pretrain_gpt.py does."
             )
-        return out.flatten(2)
+
+    def _layout(
+        self, query: Tensor, key: Tensor, mask: Tensor | None, params: Any, causal: bool
+    ) -> TokenLayout:
+        length = len(query) * get_pg_size(self.group)
+        layout = token_layout(length, self.group, document_offsets(params))
+        needs = {
+            "no attention mask. Pass None: causal attention and documents need none": mask is None,
+            "as many keys as queries, so no KV cache and no cross-attention": len(key)
+            == len(query),
+            "causal attention for a sliding window": causal or self.window is None,
+        }
+        if params is not None:
+            keys = token_layout(length, self.group, document_offsets(params, "kv"))
+            # Padding follows its document, so only causal attention hides it.
+            is_hidden = causal or layout == token_layout(length, self.group, params.cu_seqlens_q)
+            is_pack = params.qkv_format == "thd" and params.cu_seqlens_q is not None
+            needs |= {
+                'qkv_format="thd", cu_seqlens_q, and a batch of 1': is_pack and query.shape[1] == 1,
+                "the same documents for queries and keys": keys == layout,
+                "causal attention if documents are padded": is_hidden,
+                "one context-parallel size, so no local_cp_size": params.local_cp_size is None,
+                "no mRoPE in a split pack": self.group is None or not self.config.mrope_section,
+            }
+        for need, holds in needs.items():
+            if not holds:
+                raise AdapterError(f"Packed sequences and context parallelism need {need}.")
+        return layout

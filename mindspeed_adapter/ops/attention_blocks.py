@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from mindspeed_adapter.ops.dispatch import at_least_fp32
 
 BLOCK = 64
+Blocks = Iterator[tuple[slice, slice, Tensor, Tensor | None]]
 
 
 def blockwise_attention(
@@ -24,13 +25,17 @@ def blockwise_attention(
     dropout: float,
 ) -> Tensor:
     """See `attention`. Backward computes each block's probabilities and dropout again."""
-    # Drawn from the device's generator, which Megatron forks per rank and rewinds to recompute.
-    seed = int(torch.randint(2**62, (), device=query.device)) if dropout else 0
-    return _Blockwise.apply(query, key, value, _Plan(scale, causal, window, mask, dropout, seed))
+    seed = draw_seed(query.device, dropout)
+    return _Blockwise.apply(query, key, value, Plan(scale, causal, window, mask, dropout, seed))
+
+
+def draw_seed(device: torch.device, dropout: float) -> int:
+    """From the device's generator, which Megatron forks per rank and rewinds to recompute."""
+    return int(torch.randint(2**62, (), device=device)) if dropout else 0
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     scale: float
     causal: bool
     window: int | None
@@ -38,9 +43,9 @@ class _Plan:
     dropout: float
     seed: int
 
-    def blocks(self, q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor | None]]:
-        """For each block of b queries: its rows, the s keys in its reach, their probabilities,
-        and dropout's multiplier.
+    def scores(self, q: Tensor, k: Tensor) -> Blocks:
+        """For each block of b queries: its rows, the s keys in its reach, their scores, and
+        dropout's multiplier.
 
         q: [B, G, Sq, R, D], R query heads to a group. k: [B, G, Sk, D]. Yields [B, G, b * R, s].
         """
@@ -55,23 +60,50 @@ class _Plan:
                 continue
             scores = (q[:, :, rows].flatten(2, 3) * self.scale) @ k[:, :, columns].mT
             self._hide(scores.unflatten(2, (-1, repeat)), rows, columns, own)
-            probabilities = scores.softmax(-1)
-            if self.mask is not None or own < 0:  # Only then can a whole row be hidden.
-                probabilities.masked_fill_(scores.amax(-1, keepdim=True) == -torch.inf, 0)
             keep = None
             if generator is not None:
-                keep = scores.uniform_(generator=generator).ge_(self.dropout)
+                keep = torch.empty_like(scores).uniform_(generator=generator).ge_(self.dropout)
                 keep.div_(1 - self.dropout or 1)
+            yield rows, columns, scores, keep
+
+    def blocks(self, q: Tensor, k: Tensor) -> Blocks:
+        """The same, with probabilities in place of scores."""
+        for rows, columns, scores, keep in self.scores(q, k):
+            probabilities = scores.softmax(-1)
+            # Only then can a whole row be hidden.
+            if self.mask is not None or rows.start + k.shape[2] < q.shape[2]:
+                probabilities.masked_fill_(scores.amax(-1, keepdim=True) == -torch.inf, 0)
             yield rows, columns, probabilities, keep
+
+    def gradients(
+        self, blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, g: Tensor, dots: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """dq, dk and dv, from the probabilities and the output's gradient `g`.
+
+        dots: each row of the output times its gradient. Needed if there are keys besides `k`.
+        """
+        dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
+        for rows, columns, probabilities, keep in blocks:
+            grad_rows = g[:, :, rows].flatten(2, 3)
+            weights = probabilities if keep is None else keep.mul_(probabilities)
+            dv[:, :, columns, 0] += weights.mT @ grad_rows
+            ds = (grad_rows @ v[:, :, columns, 0].mT).mul_(weights)
+            dot = ds.sum(-1, keepdim=True) if dots is None else dots[:, :, rows].flatten(2, 3)
+            ds.addcmul_(probabilities, dot, value=-1)
+            dq[:, :, rows] = (ds @ k[:, :, columns, 0]).unflatten(2, (-1, q.shape[3]))
+            dk[:, :, columns, 0] += ds.mT @ q[:, :, rows].flatten(2, 3)
+        return dq.mul_(self.scale), dk.mul_(self.scale), dv
 
     def _hide(self, scores: Tensor, rows: slice, columns: slice, own: int) -> None:
         """scores: [B, G, b, R, s], changed in place."""
-        if self.causal:
+        if self.causal or self.window is not None:
             # Without a window, only keys from the block's own onwards can be hidden.
             first = columns.start if self.window is not None else max(own, 0)
             positions = torch.arange(own, own + scores.shape[2], device=scores.device)
             age = positions[:, None, None] - torch.arange(first, columns.stop, device=scores.device)
-            hidden = age < 0 if self.window is None else (age < 0) | (age > self.window)
+            hidden = (
+                age < 0 if self.window is None else (age > self.window) | (age < 0) & self.causal
+            )
             scores[..., first - columns.start :].masked_fill_(hidden, -torch.inf)
         if self.mask is not None:
             mask = self.mask[:, :, rows if self.mask.shape[2] > 1 else slice(None), columns]
@@ -79,41 +111,32 @@ class _Plan:
             scores.masked_fill_(mask.unflatten(1, (groups, -1)).transpose(2, 3), -torch.inf)
 
 
-def _by_group(x: Tensor, groups: int) -> Tensor:
+def by_group(x: Tensor, groups: int) -> Tensor:
     """[S, B, N, D] to [B, G, S, N / G, D], in fp32."""
     return at_least_fp32(x).unflatten(2, (groups, -1)).permute(1, 2, 0, 3, 4).contiguous()
 
 
-def _by_position(x: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `_by_group`."""
+def by_position(x: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `by_group`."""
     return x.permute(2, 0, 1, 3, 4).to(like.dtype).contiguous().flatten(2, 3)
 
 
 class _Blockwise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: _Plan) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Plan) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.plan = plan
-        q, k, v = (_by_group(x, key.shape[2]) for x in (query, key, value))
+        q, k, v = (by_group(x, key.shape[2]) for x in (query, key, value))
         out = q.new_zeros(*q.shape[:-1], v.shape[-1])
         for rows, columns, probabilities, keep in plan.blocks(q, k[:, :, :, 0]):
             weights = probabilities if keep is None else keep.mul_(probabilities)
             out[:, :, rows] = (weights @ v[:, :, columns, 0]).unflatten(2, (-1, q.shape[3]))
-        return _by_position(out, query)
+        return by_position(out, query)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         query, key, value = ctx.saved_tensors
-        q, k, v, g = (_by_group(x, key.shape[2]) for x in (query, key, value, grad))
-        dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
-        for rows, columns, probabilities, keep in ctx.plan.blocks(q, k[:, :, :, 0]):
-            grad_rows = g[:, :, rows].flatten(2, 3)
-            weights = probabilities if keep is None else keep.mul_(probabilities)
-            dv[:, :, columns, 0] += weights.mT @ grad_rows
-            ds = (grad_rows @ v[:, :, columns, 0].mT).mul_(weights)
-            ds.addcmul_(probabilities, ds.sum(-1, keepdim=True), value=-1)
-            dq[:, :, rows] = (ds @ k[:, :, columns, 0]).unflatten(2, (-1, q.shape[3]))
-            dk[:, :, columns, 0] += ds.mT @ q[:, :, rows].flatten(2, 3)
-        dq, dk = dq.mul_(ctx.plan.scale), dk.mul_(ctx.plan.scale)
-        return _by_position(dq, query), _by_position(dk, key), _by_position(dv, value), None
+        q, k, v, g = (by_group(x, key.shape[2]) for x in (query, key, value, grad))
+        dq, dk, dv = ctx.plan.gradients(ctx.plan.blocks(q, k[:, :, :, 0]), q, k, v, g)
+        return by_position(dq, query), by_position(dk, key), by_position(dv, value), None

@@ -16,6 +16,18 @@ ALLOW_HIDDEN_ROWS = 2  # Its `inner_precise`.
 MAX_SEQUENCES = 1000
 
 
+def kernel_limits(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> dict[str, bool]:
+    """What the kernel needs under any mask."""
+    queries, _, heads, width = query.shape
+    return {
+        "one dtype": query.dtype == key.dtype == value.dtype,
+        "at most 256 heads, at most 768 wide": heads <= 256 and width <= 768,
+        "values no wider than keys": value.shape[-1] <= width,
+        "1 to 1M keys and queries": len(key) > 0 and max(queries, len(key)) <= 10**6,
+        "dropout below 1": dropout < 1,
+    }
+
+
 def npu_attention(
     query: Tensor,
     key: Tensor,
@@ -31,13 +43,8 @@ def npu_attention(
     queries, batch, heads, width = query.shape
     keys, value_width = key.shape[0], value.shape[-1]
     is_padding = mask is not None and mask.shape[1:3] == (1, 1)
-    limits = {
-        "one dtype": query.dtype == key.dtype == value.dtype,
-        "at most 256 heads, at most 768 wide": heads <= 256 and width <= 768,
-        "values no wider than keys": value_width <= width,
-        "1 to 1M keys and queries": keys > 0 and max(queries, keys) <= 10**6,
+    limits = kernel_limits(query, key, value, dropout) | {
         "no more causal queries than keys": not causal or queries <= keys,
-        "dropout below 1": dropout < 1,
         "padding without a window or a cache, on at most 1000 samples": not is_padding
         or (window is None and batch <= MAX_SEQUENCES and (queries == keys or not causal)),
     }
@@ -75,7 +82,7 @@ def _mask_options(
     if not causal:
         return {}
     # Without a mask the kernel ignores `sparse_mode`, and attends to the future.
-    options = {"atten_mask": _compressed_mask(query.device), "sparse_mode": CAUSAL_FROM_END}
+    options = {"atten_mask": compressed_mask(query.device), "sparse_mode": CAUSAL_FROM_END}
     if window is not None:
         options |= {"sparse_mode": BAND, "pre_tockens": window, "next_tockens": 0}
     return options
@@ -101,7 +108,7 @@ def _without_padding(
     rows = (positions * batch + samples).to(key.device)
     options: dict[str, Any] = {}
     if causal:
-        options = {"atten_mask": _compressed_mask(query.device), "sparse_mode": CAUSAL_FROM_START}
+        options = {"atten_mask": compressed_mask(query.device), "sparse_mode": CAUSAL_FROM_START}
     out = kernel(
         query.transpose(0, 1).flatten(0, 1),
         key.flatten(0, 1).index_select(0, rows),
@@ -115,7 +122,7 @@ def _without_padding(
 
 
 @functools.cache
-def _compressed_mask(device: torch.device) -> Tensor:
+def compressed_mask(device: torch.device) -> Tensor:
     """The one causal mask that the kernel takes at any sequence length."""
     with torch.inference_mode(False):  # It outlives the call, and training may use it next.
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu_(1)

@@ -19,7 +19,12 @@ from megatron.training.argument_utils import (
 from megatron.training.arguments import parse_and_validate_args
 from torch import Tensor
 
-from mindspeed_adapter.training.text import build_datasets, check_launcher_flags, next_batch
+from mindspeed_adapter.training.text import (
+    build_datasets,
+    check_launcher_flags,
+    documents,
+    next_batch,
+)
 
 # --check-for-spiky-loss flags a loss this many times the largest so far, as upstream does.
 SPIKE = 10
@@ -49,7 +54,12 @@ def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tens
     batch = next_batch(samples, get_attr_wrapped_model(model, "vp_stage"), model.training)
     timer.stop()
     inputs = (batch.get(name) for name in ("tokens", "position_ids", "attention_mask"))
-    output = model(*inputs, labels=batch.get("labels"), loss_mask=batch.get("loss_mask"))
+    output = model(
+        *inputs,
+        labels=batch.get("labels"),
+        loss_mask=batch.get("loss_mask"),
+        packed_seq_params=documents(batch),
+    )
     return output, lambda losses: masked_loss(batch["loss_mask"], losses)
 
 

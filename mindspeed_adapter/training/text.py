@@ -12,9 +12,12 @@ import torch
 from megatron.core import mpu
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
+from megatron.core.utils import flatten_batch_for_packed_sequences, get_batch_on_this_cp_rank
 from megatron.training import get_args, get_tokenizer
 from megatron.training.argument_utils import core_transformer_config_from_args
+from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
 from mindspeed_adapter.errors import raise_problems
@@ -26,6 +29,7 @@ RENAMED = {
     "sequence_length": "seq_length",
     "path_to_cache": "data_cache_path",
     "create_attention_mask": "create_attention_mask_in_dataloader",
+    "inter_document_masking": "dataloader_inter_document_masking",
     "fast_cache_load": "dataloader_fast_cache_load",
     "defer_npy_index_mmap": "dataloader_defer_npy_index_mmap",
 }
@@ -34,7 +38,6 @@ UPSTREAM_ONLY = (
     "fim_data",
     "sft",
     "logits_load_dir",
-    "dataloader_inter_document_masking",
     "inprocess_restart",
     "overlap_moe_expert_parallel_comm",
 )
@@ -48,8 +51,6 @@ def check_launcher_flags(args: Namespace) -> None:
         for name in UPSTREAM_ONLY
         if getattr(args, name)
     ]
-    if args.context_parallel_size > 1:
-        problems.append("--context-parallel-size above 1 needs Megatron-LM's own pretrain_gpt.py.")
     blend, per_split = get_blend_and_blend_per_split(args)
     blends = [each for each in (blend, *(per_split or ())) if each]
     if not blends and not args.mock_data:
@@ -87,9 +88,9 @@ vars(build_datasets)["is_distributed"] = True
 
 
 def _needs_data(vp_stage: int | None) -> bool:
-    if is_first_or_last_pipeline_stage(vp_stage):
-        return True
     args = get_args()
+    if is_first_or_last_pipeline_stage(vp_stage) or args.dataloader_inter_document_masking:
+        return True
     return bool(args.mtp_num_layers) and mtp_on_this_rank(
         layout=core_transformer_config_from_args(args).pipeline_model_parallel_layout,
         mtp_num_layers=args.mtp_num_layers,
@@ -105,7 +106,8 @@ def _reads(vp_stage: int | None) -> bool:
 def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, torch.Tensor]:
     """The next micro-batch, on the device. It is empty on a stage that needs no data.
 
-    One rank of each tensor-parallel group reads it, and broadcasts it to the others.
+    One rank of each tensor-parallel group reads it, and broadcasts it to the others. Each
+    context-parallel rank keeps its own tokens. Packed samples are laid end to end, as [1, B * S].
     """
     if not _needs_data(vp_stage):
         return {}
@@ -120,6 +122,8 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     }
     if args.create_attention_mask_in_dataloader:
         layout["attention_mask"] = ((size, 1, args.seq_length, args.seq_length), torch.bool)
+    if args.dataloader_inter_document_masking:
+        layout["cu_seqlens"] = ((size, args.seq_length + 1), torch.int32)
     if _reads(vp_stage):
         sample = next(samples)
         batch = {name: sample[name].to(device, non_blocking=True) for name in layout}
@@ -129,4 +133,23 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     if group.size() > 1:
         for tensor in batch.values():
             torch.distributed.broadcast(tensor, group=group, group_src=0)
-    return batch
+    batch = flatten_batch_for_packed_sequences(batch)
+    if "cu_seqlens" in batch and is_training and not vp_stage:  # Once, for the logged throughput.
+        update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
+    return get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
+
+
+def documents(batch: dict[str, torch.Tensor]) -> PackedSeqParams | None:
+    """What the model must know of a packed batch."""
+    if "cu_seqlens" not in batch:
+        return None
+    offsets, length = batch["cu_seqlens"][0], get_args().seq_length
+    longest = int(offsets.diff().max())
+    return PackedSeqParams(
+        "thd",
+        offsets,
+        offsets,
+        max_seqlen_q=longest,
+        max_seqlen_kv=longest,
+        tokens_per_sample=length,
+    )

@@ -46,7 +46,7 @@ CAUSES = {
     "--loss-chunk-size 8 --no-use-fused-cross-entropy": "needs the fused loss",
     "--softmax-type learnable": "needs --no-use-flash-attn",
     "--window-size 4,4": "needs --no-use-flash-attn",
-    "--reset-attention-mask --pipeline-model-parallel-size 2 "
+    "--reset-attention-mask --no-use-flash-attn --pipeline-model-parallel-size 2 "
     "--num-virtual-stages-per-pipeline-rank 2": "would be lost on the middle pipeline stages",
 }
 

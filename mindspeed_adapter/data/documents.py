@@ -1,0 +1,26 @@
+"""A sample's documents, as offsets instead of a mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_adapter.patching.swap import swapped
+
+
+def with_document_ends(read: Callable[[], dict[str, Tensor]], config: Any) -> dict[str, Tensor]:
+    """Read a `GPTDataset` sample, and add the offsets of the documents that its EOD tokens end.
+
+    They are padded to S + 1 entries, as `--dataloader-inter-document-masking` pads its own.
+    """
+    # The positions show the ends even where the dataset then overwrites an EOD that also pads.
+    with swapped(config, inter_document_masking=False, reset_position_ids=True):
+        sample = read()
+    positions = sample["position_ids"]
+    length, starts = len(positions), (positions == 0).nonzero()[:, 0]
+    offsets = torch.full((length + 1,), length, dtype=torch.int32)
+    offsets[: len(starts)] = starts
+    if not config.reset_position_ids:
+        sample["position_ids"] = torch.arange(length)
+    return sample | {"cu_seqlens": offsets, "max_seqlen": offsets.diff().max()}

@@ -1,0 +1,117 @@
+"""Losses that do not depend on how the tokens are shared among ranks."""
+
+import copy
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import mpu
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.utils import get_pg_size, unwrap_model
+from torch import Tensor
+
+from mindspeed_adapter.layers.token_layout import document_offsets, shift_left
+
+
+def over_whole_sequences(loss_func: Callable, model: Any, config: Any) -> Callable:
+    """Wrap a script's loss, which returns its shard's sum, token count and report."""
+    groups = getattr(unwrap_model(model), "pg_collection", None)
+    group = mpu.get_context_parallel_group() if groups is None else groups.cp
+
+    def whole_loss(output: Tensor) -> Any:
+        outputs = loss_func(output)
+        if len(outputs) != 3:  # The older form is a mean already, made as the script sees fit.
+            return outputs
+        loss, count, report = outputs
+        if not config.calculate_per_token_loss:
+            # The schedule divides by the count, and gradients are then averaged over the group.
+            loss, count = loss * group.size(), _summed(count.to(loss.device), group)
+        pair = report.get("lm loss") if isinstance(report, dict) else None
+        if not model.training and isinstance(pair, Tensor) and pair.numel() == 2:
+            # Under --sft, evaluation takes the ratio on each rank.
+            report = report | {"lm loss": _summed(pair, group)}
+        return loss, count, report
+
+    return whole_loss
+
+
+def _summed(x: Tensor, group: Any) -> Tensor:
+    dist.all_reduce(total := x.detach().clone(), group=group)
+    return total
+
+
+def whole_prediction_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Arguments with which `process_mtp_loss` weighs every rank's tokens alike.
+
+    It divides by the count that `shift_left` returns, which is the whole sequence's.
+    """
+    group, config, loss = given["cp_group"], given["config"], given["compute_language_model_loss"]
+    # Both its gradients and its logged value are then averaged over the group.
+    changes = {"compute_language_model_loss": lambda *args: loss(*args) * group.size()}
+    labels, mask = given["labels"], given["loss_mask"]
+    text = given.get("input_ids") if labels is None else labels
+    if not config.calculate_per_token_loss or text is None:
+        return changes
+    # Here gradients are summed, and it would multiply by this shard's count of the main loss.
+    mask = torch.ones_like(text) if mask is None else mask
+    if labels is None:
+        count = shift_left(mask, -1, group, document_offsets(given.get("packed_seq_params")))[1]
+    else:
+        count = _summed(mask.sum(), group)
+    config = copy.copy(config)
+    config.calculate_per_token_loss = False
+    config.mtp_loss_scaling_factor = config.mtp_loss_scaling_factor * count / group.size()
+    return changes | {"config": config}
+
+
+def unpack_samples(
+    unflatten: Callable, layer: Any, hidden: Tensor, padding: Tensor | None, params: Any
+) -> tuple[Tensor, Tensor | None, int | None]:
+    """A pack [T, 1, H] as [S, B, H], for an expert layer that balances each sample by itself.
+
+    Under sequence parallelism a rank holds a slice of the pack, and needs a slice of each sample.
+    """
+    local = _local_samples(layer, params)
+    if local is None or len(hidden) * _slices(layer) <= local.tokens_per_sample:
+        return hidden, padding, None
+    padding = None if padding is None else _gathered(layer, padding.T).T
+    hidden, padding, count = unflatten(layer, _gathered(layer, hidden), padding, local)
+    padding = None if padding is None else _own_slice(layer, padding.T).T
+    return _own_slice(layer, hidden), padding, count
+
+
+def repack_samples(
+    reflatten: Callable, layer: Any, output: Tensor, params: Any, count: int | None
+) -> Tensor:
+    """The inverse of `unpack_samples`."""
+    if count is None:
+        return output
+    whole = reflatten(layer, _gathered(layer, output), _local_samples(layer, params), count)
+    return _own_slice(layer, whole)
+
+
+def _local_samples(layer: Any, params: Any) -> SimpleNamespace | None:
+    length = getattr(params, "tokens_per_sample", None)
+    is_needed = layer.is_moe_layer and "seq_aux_loss" in layer.config.moe_router_load_balancing_type
+    if length is None or not is_needed:
+        return None
+    return SimpleNamespace(tokens_per_sample=length // get_pg_size(layer.pg_collection.cp))
+
+
+def _slices(layer: Any) -> int:
+    return layer.pg_collection.tp.size() if layer.config.sequence_parallel else 1
+
+
+def _gathered(layer: Any, x: Tensor) -> Tensor:
+    """Its backward sums the ranks' gradients, each of which is zero outside its own slice."""
+    if _slices(layer) == 1:
+        return x
+    return gather_from_sequence_parallel_region(x, group=layer.pg_collection.tp)
+
+
+def _own_slice(layer: Any, x: Tensor) -> Tensor:
+    if _slices(layer) == 1:
+        return x
+    return x.chunk(_slices(layer))[layer.pg_collection.tp.rank()].clone()

@@ -1,0 +1,128 @@
+"""The model's token layout, and the batches, angles and shifts that must follow it."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.utils import get_pg_rank, get_pg_size
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.parallel.layout import TokenLayout, orders
+
+# A scan needs each rank's tokens to follow the previous rank's. All else uses Megatron's zigzag.
+CONTIGUOUS_ALGORITHMS = ("mamba_cp_algo",)
+
+# Megatron's helpers for batches, angles and shifts are given no config, so the choice is kept here.
+_is_contiguous = False
+_ends: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+_last_angles: tuple[Tensor, tuple, Tensor] | None = None
+
+
+def choose_layout(config: Any) -> None:
+    """The one place where the layout is decided. It runs when a model is built."""
+    global _is_contiguous
+    if config.context_parallel_size > 1:
+        _is_contiguous = config.context_parallel_algo in CONTIGUOUS_ALGORITHMS
+
+
+def token_layout(length: int, group: Any, cu_seqlens: Tensor | None = None) -> TokenLayout:
+    """The layout of `length` tokens in all over a context-parallel group, or None."""
+    ends = () if cu_seqlens is None else _on_host(cu_seqlens)
+    return _layout(length, get_pg_size(group), ends, _is_contiguous)
+
+
+_layout = functools.lru_cache(64)(TokenLayout.of)
+
+
+def _on_host(cu_seqlens: Tensor) -> tuple[int, ...]:
+    """Every layer asks, and only the first has to wait for the device."""
+    version = None if cu_seqlens.is_inference() else cu_seqlens._version
+    known = _ends.get(cu_seqlens)
+    if known is None or version is None or known[0] != version:
+        known = _ends[cu_seqlens] = (version, tuple(cu_seqlens.flatten().tolist()))
+    return known[1]
+
+
+def document_offsets(params: Any, side: str = "q") -> Tensor | None:
+    """Where the documents of a `PackedSeqParams` lie, with any padding at their ends."""
+    if params is None:
+        return None
+    padded = getattr(params, f"cu_seqlens_{side}_padded")
+    return getattr(params, f"cu_seqlens_{side}") if padded is None else padded
+
+
+def own_tokens(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None = None) -> Tensor:
+    """This rank's part of a whole sequence."""
+    layout = token_layout(x.shape[dim], group, cu_seqlens)
+    return x.index_select(dim, _positions(layout, get_pg_rank(group), x.device))
+
+
+@functools.lru_cache(64)
+def _positions(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # It outlives the call, and training may use it next.
+        return layout.positions([rank]).to(device)
+
+
+def shard_batch(batch: dict[str, Any], group: Any) -> dict[str, Any]:
+    """Keep this rank's tokens of each [B, S] entry. Offsets, a row to a sample, stay whole."""
+    offsets = batch.get("cu_seqlens_padded")
+    offsets = batch.get("cu_seqlens") if offsets is None else offsets
+    rows = [None] if offsets is None else list(torch.atleast_2d(offsets))
+    for name, x in batch.items():
+        if isinstance(x, Tensor) and x.dim() > 1 and not name.startswith("cu_seqlens"):
+            dim = 2 if name == "attention_mask" else 1
+            samples = zip(x.chunk(len(rows)), rows, strict=True)
+            batch[name] = torch.cat([own_tokens(each, dim, group, row) for each, row in samples])
+    return batch
+
+
+def packed_angles(angles: Tensor, tokens: int, cu_seqlens: Tensor, group: Any) -> Tensor:
+    """The rotary angles of a rank's `tokens`, from a table [at least the longest document, ...].
+
+    As in Megatron, a table as long as the pack has a row for each token.
+    """
+    global _last_angles
+    layout = token_layout(tokens * get_pg_size(group), group, cu_seqlens)
+    used = _on_host(cu_seqlens)[-1]
+    index = _angle_rows(layout, get_pg_rank(group), len(angles), used, angles.device)
+    # The same tensor for every layer lets the fused operator reuse its cosines and sines.
+    key = (layout, torch.is_inference_mode_enabled())
+    last = _last_angles
+    if angles.requires_grad or last is None or last[0] is not angles or last[1] != key:
+        last = _last_angles = (angles, key, angles.index_select(0, index))
+    return last[2]
+
+
+@functools.lru_cache(64)
+def _angle_rows(
+    layout: TokenLayout, rank: int, rows: int, used: int, device: torch.device
+) -> Tensor:
+    lengths = (b - a for a, b in zip((0, *layout.ends), layout.ends, strict=False) if b <= used)
+    if (longest := max(lengths, default=0)) > rows:
+        raise AdapterError(
+            f"A packed document has {longest} tokens, but there are rotary angles for {rows}. "
+            "Set max_seqlen_q and max_seqlen_kv to the longest document's length."
+        )
+    with torch.inference_mode(False):
+        index = layout.positions([rank]) if rows == used else layout.positions_in_documents(rank)
+        return index.clamp_(max=rows - 1).to(device)  # Only padding after the pack can exceed it.
+
+
+def shift_left(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Give each token its successor's value, or 0 at a document's end.
+
+    Returns this rank's part, and the sum over all ranks. It gathers `x`: one number a token.
+    """
+    size = get_pg_size(group)
+    whole = x.movedim(dim, 0).contiguous()
+    layout = token_layout(len(whole) * size, group, cu_seqlens)
+    if size > 1:
+        part, whole = whole, whole.new_empty(len(whole) * size, *whole.shape[1:])
+        dist.all_gather_into_tensor(whole, part, group)
+        whole = whole.index_select(0, orders(layout, range(size), x.device)[0])
+    last = torch.tensor(layout.ends, device=x.device) - 1
+    whole = whole.roll(-1, 0).index_fill_(0, last, 0).movedim(0, dim)
+    return own_tokens(whole, dim, group, cu_seqlens), whole.sum()

@@ -1,0 +1,105 @@
+"""Attention that is computed tile by tile: over packed documents, or keys that arrive in turn."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_adapter.ops import attention_tiles_npu, attention_tiles_portable
+from mindspeed_adapter.ops.attention_npu import kernel_limits
+from mindspeed_adapter.ops.attention_tiles import Options, Spans, Tiles
+from mindspeed_adapter.ops.dispatch import at_least_fp32, use_kernel
+
+
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    ends: Sequence[int],
+    scale: float,
+    causal: bool = True,
+    window: int | None = None,
+    dropout: float = 0.0,
+    pad_value: bool = True,
+) -> Tensor:
+    """`attention` within each document of a pack, with no mask.
+
+    query: [T, 1, N, D]. key: [T, 1, G, D]. value: [T, 1, G, Dv]. Returns [T, 1, N, Dv].
+    ends: where each document ends, rising to T.
+    """
+    documents = Spans([range(*pair) for pair in pairwise([0, *ends])])
+    if query.shape[1] != 1 or not all(documents.lengths) or not ends[-1] == len(query) == len(key):
+        raise ValueError("packed attention needs a batch of 1, and ends that rise to its length")
+    tiles = Tiles(causal, window, documents, documents)
+    inputs = (x.contiguous() for x in (query, key, value))
+    return _Packed.apply(*inputs, tiles, Options(scale, dropout, pad_value))
+
+
+def _backend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
+    is_fused = use_kernel("attention", query, kernel_limits(query, key, value, options.dropout))
+    return attention_tiles_npu if is_fused else attention_tiles_portable
+
+
+class _Packed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, options: Options
+    ) -> Tensor:
+        ctx.backend = _backend(query, key, value, options)
+        out, lse, replay = ctx.backend.forward(query, key, value, tiles, options)
+        out = out.to(query.dtype)
+        ctx.save_for_backward(query, key, value, out, lse)
+        ctx.settings = (tiles, options, replay)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.backend.backward(*ctx.saved_tensors, grad, *ctx.settings), None, None
+
+
+class TiledAttention:
+    """One attention, whose tiles come in any order, each with keys of its own.
+
+    `forward` every tile, and take the `result`. Later, `backward` every tile. Between the two it
+    holds no tensor. All sums are in fp32.
+    """
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+        self.backend, self.options = _backend(query, key, value, options), options
+        self.replays: dict[Tiles, Any] = {}
+        self.out = at_least_fp32(query.new_zeros(())).new_zeros(*query.shape[:3], value.shape[-1])
+        self.lse = self.out.new_full(query.shape[:3], -torch.inf)
+
+    def forward(self, tiles: Tiles, query: Tensor, key: Tensor, value: Tensor) -> None:
+        rows, columns = tiles.rows.index(query.device), tiles.columns.index(query.device)
+        out, lse, self.replays[tiles] = self.backend.forward(
+            query[rows], key[columns], value[columns], tiles, self.options
+        )
+        before = self.lse[rows]
+        share = torch.sigmoid(lse - before)[..., None]
+        self.out[rows] = self.out[rows].lerp_(at_least_fp32(out), share)
+        self.lse[rows] = torch.logaddexp(before, lse)
+
+    def result(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The output [S, B, N, Dv], and the log-sum-exp [S, B, N]."""
+        out, lse = self.out, self.lse
+        del self.out, self.lse
+        return out.to(dtype), lse
+
+    def backward(
+        self, tiles: Tiles, row: Sequence[Tensor], kv: Sequence[Tensor], sums: Sequence[Tensor]
+    ) -> None:
+        """row: the query, the `result`, and the output's gradient. Adds to `sums`: dQ, dK, dV."""
+        rows, columns = tiles.rows.index(row[0].device), tiles.columns.index(row[0].device)
+        query, *rest = (x[rows] for x in row)
+        key, value = (x[columns] for x in kv)
+        grads = self.backend.backward(
+            query, key, value, *rest, tiles, self.options, self.replays[tiles]
+        )
+        for total, index, grad in zip(sums, (rows, columns, columns), grads, strict=True):
+            total[index] += grad

@@ -1,0 +1,233 @@
+"""Context parallelism: its algorithms, its one token layout, and an objective that ignores it."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+
+feature = Feature("context-parallel")
+
+ALGO, DEGREE, CP = "--context-parallel-algo", "--ulysses-degree-in-cp", "--context-parallel-size"
+# MindSpeed's names, and upstream's `cp_comm_type` for each.
+ALGORITHMS = {
+    "megatron_cp_algo": "p2p",
+    "ulysses_cp_algo": "a2a",
+    "hybrid_cp_algo": "a2a+p2p",
+    "kvallgather_cp_algo": "all_gather",
+    "mamba_cp_algo": "a2a",
+}
+ADAPTIVE = "It schedules an S x S mask, and the adapter builds none."
+REFUSED = {
+    "mamba_cp_algo": "The adapter has no Mamba layers.",
+    "adaptive_cp_algo": ADAPTIVE,
+    "hybrid_adaptive_cp_algo": ADAPTIVE,
+}
+
+feature.flag(
+    ALGO,
+    "`megatron_cp_algo` (ring, the default), `ulysses_cp_algo`, `hybrid_cp_algo` or "
+    "`kvallgather_cp_algo`. Transformer Engine's attention reads only `--cp-comm-type`.",
+    config="model",
+    choices=list(ALGORITHMS | REFUSED),
+)
+feature.flag(
+    DEGREE, "Under `hybrid_cp_algo`, how many ranks share out the heads.", config="model", type=int
+)
+feature.flag(
+    "--cp-comm-type",
+    "`p2p`, `a2a`, `a2a+p2p` and `all_gather` are those four algorithms, for all layers or each.",
+    status="alias",
+)
+feature.switch(
+    "--use-cp-send-recv-overlap",
+    "Keys, values and their gradients travel while the previous block's attention runs.",
+    config="model",
+)
+for _flag in ("--attention-mask-type", "--cp-attention-mask-type"):
+    feature.flag(
+        _flag,
+        "Every algorithm follows the model's own mask type and the documents' ends.",
+        status="no-effect",
+        choices=["causal", "general"],
+    )
+feature.flag(
+    "--cp-window-size",
+    "It routes the same keys round two rings. Here there is one.",
+    status="no-effect",
+    type=int,
+)
+
+
+def comm_type(config: Any, of_layer: str | None) -> str:
+    """The algorithm under upstream's name, for a layer whose `cp_comm_type` is `of_layer`."""
+    name = ALGORITHMS.get(config.context_parallel_algo) or of_layer or "p2p"
+    return "all_gather" if name == "allgather" else name  # Upstream documents both spellings.
+
+
+def ulysses_degree(config: Any, kind: str) -> int:
+    """How many ranks share out the heads. 0 if the hybrid was not told."""
+    if kind == "a2a+p2p":
+        return config.ulysses_degree_in_cp or (config.hierarchical_context_parallel_sizes or [0])[0]
+    return config.context_parallel_size if kind == "a2a" else 1
+
+
+@feature.check
+def check_length(args: Namespace) -> Iterator[str]:
+    cp, tp = args.context_parallel_size, args.tensor_model_parallel_size
+    step = cp * math.lcm(2, tp if args.sequence_parallel else 1)
+    if cp > 1 and step > 0 and args.seq_length and args.seq_length % step:
+        parts = f"2 x {cp} chunks" + (f" and {cp} x {tp} slices" if step > 2 * cp else "")
+        yield (
+            f"--seq-length {args.seq_length} does not divide into the {parts} that {CP} {cp} "
+            f"needs. Use {_nearest(args.seq_length, step)}."
+        )
+
+
+@feature.check_config
+def check_algorithm(config: Any) -> Iterator[str]:
+    algo, given = config.context_parallel_algo, config.cp_comm_type
+    if algo is not None and algo not in ALGORITHMS | REFUSED:
+        yield f"{ALGO} {algo} is unknown. Use {', '.join(sorted(ALGORITHMS.keys() - REFUSED))}."
+        return
+    if config.context_parallel_size < 2 or not WITHOUT_TE.holds():
+        return
+    if algo in REFUSED:
+        yield f"{ALGO} {algo} is not supported. {REFUSED[algo]} Use megatron_cp_algo."
+        return
+    types = set(given) if isinstance(given, list) else {given}
+    kinds = {comm_type(config, each) for each in types}
+    # Upstream's default is `p2p`, so that one may not have been asked for.
+    if algo and {str(each).replace("allg", "all_g") for each in types - {None, "p2p"}} - kinds:
+        yield f"{ALGO} {algo} and --cp-comm-type {given} disagree. Pass only one."
+    if config.ulysses_degree_in_cp is not None and "a2a+p2p" not in kinds:
+        yield f"{DEGREE} would have no effect. Add {ALGO} hybrid_cp_algo, or remove it."
+    for kind in sorted(kinds):
+        if kind in ALGORITHMS.values():
+            yield from _check_degree(config, ulysses_degree(config, kind))
+        else:
+            yield f"--cp-comm-type {kind} is unknown. Use p2p, a2a, a2a+p2p or all_gather."
+
+
+def _check_degree(config: Any, degree: int) -> Iterator[str]:
+    cp, tp = config.context_parallel_size, config.tensor_model_parallel_size
+    heads, levels = config.num_attention_heads, config.hierarchical_context_parallel_sizes
+    fitting = [str(n) for n in range(1, cp + 1) if cp % n == 0 and heads % (n * tp) == 0]
+    choices = f"{DEGREE} {' or '.join(fitting or ['1'])}"
+    if degree < 1 or cp % degree:
+        yield f"The hybrid needs a {DEGREE} that divides {CP} {cp}. Use {choices}."
+    elif levels and config.ulysses_degree_in_cp not in (None, levels[0]):
+        yield f"{DEGREE} and --hierarchical-context-parallel-sizes disagree. Pass only one."
+    elif degree > 1 and heads % (degree * tp):
+        yield (
+            f"--num-attention-heads {heads} does not divide among {degree} Ulysses ranks x {tp} "
+            f"tensor-parallel ranks. Use {_nearest(heads, degree * tp)} heads, or {ALGO} "
+            f"hybrid_cp_algo with {choices}."
+        )
+
+
+def _nearest(value: int, step: int) -> str:
+    below = value - value % step
+    return f"{below} or {below + step}" if below else str(step)
+
+
+@feature.wrap(
+    "megatron.core.models.common.language_module.language_module:LanguageModule.__init__",
+    "A model has one token layout, which its config decides.",
+    retire="The token layout is part of Megatron's config.",
+)
+def decide_layout(original: Callable, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    from mindspeed_adapter.layers.token_layout import choose_layout
+
+    choose_layout(config)
+    original(self, config, *args, **kwargs)
+
+
+@feature.wrap(
+    "megatron.core.utils:get_batch_on_this_cp_rank",
+    "Batches follow the token layout. Upstream needs Transformer Engine to split a pack.",
+    retire="The token layout is part of Megatron's config.",
+)
+def split_batch(
+    original: Callable, batch: dict, is_hybrid_cp: bool, cp_group: Any = None, *args: Any, **kw: Any
+) -> dict:
+    from mindspeed_adapter.layers.token_layout import shard_batch
+
+    if is_hybrid_cp or cp_group is None or cp_group.size() == 1:
+        return original(batch, is_hybrid_cp, cp_group, *args, **kw)
+    return shard_batch(batch, cp_group)
+
+
+@feature.replace(
+    "megatron.core.models.common.embeddings.rope_utils:get_pos_emb_on_this_cp_rank",
+    "Rotary angles follow the token layout.",
+    retire="The token layout is part of Megatron's config.",
+)
+def split_angles(pos_emb: Any, seq_dim: int, cp_group: Any) -> Any:
+    from mindspeed_adapter.layers.token_layout import own_tokens
+
+    return own_tokens(pos_emb, seq_dim, cp_group)
+
+
+@feature.wrap(
+    "megatron.core.transformer.multi_token_prediction:roll_tensor",
+    "Multi-token prediction's shifts follow the token layout, and count all ranks' tokens.",
+    retire="The token layout is part of Megatron's config.",
+)
+def shift_tokens(
+    original: Callable,
+    tensor: Any,
+    shifts: int = -1,
+    dims: int = -1,
+    cp_group: Any = None,
+    packed_seq_params: Any = None,
+) -> Any:
+    from mindspeed_adapter.layers.token_layout import document_offsets, shift_left
+
+    is_plain = packed_seq_params is None and (cp_group is None or cp_group.size() == 1)
+    if tensor is None or is_plain or shifts != -1:
+        return original(tensor, shifts, dims, cp_group, packed_seq_params)
+    return shift_left(tensor, dims, cp_group, document_offsets(packed_seq_params))
+
+
+@feature.wrap(
+    "megatron.core.transformer.multi_token_prediction:process_mtp_loss",
+    "Each shard would weigh its predictions by its own token counts.",
+    retire="Megatron counts the tokens of whole sequences.",
+)
+def weigh_predictions_alike(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    import inspect
+
+    from mindspeed_adapter.layers.objective import whole_prediction_arguments
+
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    if given.get("cp_group") is None or given["cp_group"].size() == 1:
+        return original(*args, **kwargs)
+    return original(**given | whole_prediction_arguments(given))
+
+
+@feature.wrap(
+    "megatron.core.pipeline_parallel.schedules:forward_step_calc_loss",
+    "Each shard would divide by its own token count, so uneven masks would change the objective.",
+    retire="Megatron counts the tokens of whole sequences.",
+)
+def weigh_tokens_alike(
+    original: Callable,
+    model: Any,
+    output_tensor: Any,
+    loss_func: Any,
+    config: Any,
+    vp_stage: Any,
+    collect_non_loss_data: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from mindspeed_adapter.layers.objective import over_whole_sequences
+
+    is_shared = config.context_parallel_size > 1 and not config.hybrid_context_parallel
+    if is_shared and loss_func is not None and not collect_non_loss_data:
+        loss_func = over_whole_sequences(loss_func, model, config)
+    return original(
+        model, output_tensor, loss_func, config, vp_stage, collect_non_loss_data, *args, **kwargs
+    )
