@@ -123,9 +123,9 @@ def take_settings_from_checkpoint(original: Callable, args: Any, *more: Any, **k
     retire=RETIRE,
 )
 def record_tokenizer(original: Callable, args: Any) -> Any:
-    from mindspeed_adapter.hf.tokenizer import reading_boms, record
+    from mindspeed_adapter.hf.tokenizer import reading_config, record
 
-    with reading_boms() if _has_model(args) else nullcontext():
+    with reading_config() if _has_model(args) else nullcontext():
         tokenizer = original(args)
     record(args, tokenizer)
     return tokenizer

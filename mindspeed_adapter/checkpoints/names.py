@@ -1,10 +1,21 @@
 """The names that other layers give to the weights of ours."""
 
+import re
+
 # Transformer Engine fuses a norm into the linear layer after it. `torch_dist` checkpoints spell
 # the norms that way whichever layers wrote them.
 SPELLINGS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+    "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
+    "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
+}
+# Multi-token prediction: Megatron's stored name of its layer, and where MindSpeed-LLM keeps the
+# last norm of each depth and of the model.
+MOVED = {
+    r"^(mtp\.layers\.\d+)\.transformer_layer\.": r"\1.mtp_model_layer.",
+    r"^mtp\.final_layernorms\.(\d+)\.": r"mtp.layers.\1.final_layernorm.",
+    r"^final_layernorm\.": "decoder.final_layernorm.",
 }
 
 
@@ -12,6 +23,8 @@ def local_name(key: str) -> str:
     """The name of a checkpoint's tensor in Megatron's local layers, and so in ours."""
     for theirs, ours in SPELLINGS.items():
         key = key.replace(theirs, ours)
+    for theirs, ours in MOVED.items():
+        key = re.sub(theirs, ours, key)
     return key
 
 

@@ -10,6 +10,7 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.training import print_rank_0
 
 from mindspeed_adapter.checkpoints.experts import is_grouped
+from mindspeed_adapter.checkpoints.latent import has_fused_latents
 from mindspeed_adapter.checkpoints.names import local_name
 from mindspeed_adapter.checkpoints.pickles import require_whole
 from mindspeed_adapter.checkpoints.weights import CHUNK
@@ -33,6 +34,8 @@ def check_rank_file(state: dict[str, Any], path: str, args: Namespace, chunks: l
         problem = None
         if "optimizer" not in state and "opt_param_scheduler" not in state:
             problem = "It has no optimizer state."
+        elif has_fused_latents(stored, args):
+            problem = "Its optimizer state follows MindSpeed-LLM's fused MLA projections."
         elif _has_fused_norms(stored) != _has_fused_norms(own):
             problem = OTHER_ORDER
         elif any(map(is_grouped, stored)) != any(map(is_grouped, own)):

@@ -12,6 +12,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.training import global_vars, print_rank_0
 
 from mindspeed_adapter.checkpoints.experts import ungrouped
+from mindspeed_adapter.checkpoints.latent import unfused
 from mindspeed_adapter.checkpoints.locate import read_index
 from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
 from mindspeed_adapter.checkpoints.together import gather, together
@@ -39,15 +40,17 @@ def fit_rank_file(
             )
         for key, chunk in zip(keys, chunks, strict=True):
             own = chunk.state_dict()
-            weights = ungrouped(state[key], own, state.get("args"))
+            names = {local_name(name): name for name in own}
+            weights = {names.get(local_name(n), local_name(n)): x for n, x in state[key].items()}
+            tp = mpu.get_tensor_model_parallel_group()
+            weights = unfused(weights, chunk.config, tp.rank(), tp.size())
+            weights = ungrouped(weights, own, state.get("args"))
             state[key] = _fit(weights, own, path, strict, allow_unused)
     if getattr(chunks[0], "share_embeddings_and_output_weights", False):
         _check_tied_copies([state[key] for key in keys], path)
 
 
 def _fit(stored: dict, own: dict, path: str, strict: bool, allow_unused: bool) -> dict:
-    names = {local_name(key): key for key in own}
-    stored = {names.get(local_name(key), key): value for key, value in stored.items()}
     weights = {key: value for key, value in stored.items() if isinstance(value, torch.Tensor)}
     # A converter may write a tied weight twice.
     has_spare = OUTPUT not in own and weights.keys() >= {OUTPUT, EMBEDDING}

@@ -35,6 +35,8 @@ def export_model(
     config = origin.get("config", {})
     published = read_config(config)[1] if config else {}
     settings = describe(arguments, published)
+    if isinstance(stored, PerRank):
+        stored.find_tensors(settings)
     tokens = tokenizer.find(arguments, homes, prefer_home=bool(like))
     settings.vocab_size = _vocabulary(stored, published, tokens)
     family, config = write_config(settings, tokens.special_ids | config)
@@ -92,8 +94,11 @@ def _tensors(
         parts = weight.split(stored.read(weight))
         if weight.twin and weight.twin in origin.get("twins", ()):
             parts[weight.twin] = next(iter(parts.values())).clone()
+        for name in weight.copies if origin.get("has_copies", True) else ():
+            parts[name] = next(iter(parts.values())).clone()
         for name, part in parts.items():
             dtype = origin.get("other_dtypes", {}).get(name, origin.get("dtype"))
+            dtype = "float32" if weight.is_float32 else dtype
             cast = part.to(getattr(torch, dtype)) if dtype else part
             if cast.dtype == torch.float16 != part.dtype and cast.isinf().any():
                 raise AdapterError(f"{name} is too large for float16. Pass --dtype bfloat16.")

@@ -6,13 +6,16 @@ from argparse import Namespace
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import llama
+from mindspeed_adapter.hf import deepseek, fp8, llama, moe
 from mindspeed_adapter.hf.options import require
 from mindspeed_adapter.hf.settings import differences, spell
 from mindspeed_adapter.hf.table import Family
 
 # A model that was trained from scratch is exported as the first of these that can express it.
-FAMILIES = {f.model_type: f for f in (llama.LLAMA, llama.MISTRAL, llama.QWEN2, llama.QWEN3)}
+DENSE = (llama.LLAMA, llama.MISTRAL, llama.QWEN2, llama.QWEN3)
+WITH_EXPERTS = (moe.MIXTRAL, moe.QWEN3_MOE, moe.GLM4_MOE, deepseek.DEEPSEEK_V3)
+FAMILIES = {family.model_type: family for family in (*DENSE, *WITH_EXPERTS)}
+RENAMED = {"kimi_k2": "deepseek_v3"}  # transformers knows only the second name.
 ORIGIN_VERSION = 1
 
 
@@ -24,24 +27,41 @@ def read_origin(arguments: dict[str, Any]) -> dict[str, Any]:
     return origin
 
 
+def own_code(entries: dict[str, Any]) -> str | None:
+    """The model class that a config.json asks transformers to import from the model's folder."""
+    classes = entries.get("auto_map") or ()
+    if "AutoModelForCausalLM" not in classes:
+        return None
+    return str(classes["AutoModelForCausalLM"] if isinstance(classes, dict) else classes)
+
+
+def plain_config(entries: dict[str, Any]) -> dict[str, Any]:
+    """The config.json of the same model, unquantized and on transformers' own code."""
+    dropped = {"quantization_config", "auto_map" if own_code(entries) else None}
+    kept = {name: x for name, x in entries.items() if name not in dropped}
+    if (model_type := entries.get("model_type")) in RENAMED:
+        kept["model_type"] = RENAMED[model_type]
+    return kept
+
+
 def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     """The family and the settings that a config.json describes."""
     from transformers import AutoConfig
 
-    require("model_type", entries.get("model_type"), *FAMILIES)
-    family = FAMILIES[entries["model_type"]]
+    require("model_type", entries.get("model_type"), *FAMILIES, *RENAMED)
+    plain = plain_config(entries)
+    family = FAMILIES[plain["model_type"]]
     if entries.get("architectures"):
         require("architectures", entries["architectures"], [family.architecture])
-    if entries.get("quantization_config"):
-        raise AdapterError("quantization_config is not supported. Use the unquantized model.")
-    if "AutoModelForCausalLM" in (entries.get("auto_map") or ()):
+    fp8.block_size(entries)
+    if (code := own_code(entries)) and code.rpartition("--")[2] != family.published_code:
         raise AdapterError(
             "auto_map names the model's own code, which is never run. If that code computes the "
             f"same as transformers' {family.architecture}, remove the entry."
         )
     try:
         # transformers supplies each family's defaults, and edits what it is given.
-        settings = family.settings(AutoConfig.for_model(**copy.deepcopy(entries)))
+        settings = family.settings(AutoConfig.for_model(**copy.deepcopy(plain)))
     except AdapterError:
         raise
     except Exception as error:  # Its validators raise many types.
@@ -62,8 +82,12 @@ def write_config(settings: Namespace, source: dict[str, Any]) -> tuple[Family, d
 
     A family fits only if reading its config back gives the same settings, so none can be lost.
     """
-    attempts = []
-    for family in sorted(FAMILIES.values(), key=lambda f: f.model_type != source.get("model_type")):
+    attempts, source = [], plain_config(source)
+    candidates = list(DENSE)
+    if getattr(settings, "num_experts", None):
+        is_latent = bool(settings.multi_latent_attention)
+        candidates = [f for f in WITH_EXPERTS if f.fixed["multi_latent_attention"] == is_latent]
+    for family in sorted(candidates, key=lambda f: f.model_type != source.get("model_type")):
         if family.model_type == source.get("model_type"):
             if not differences(settings, read_config(source)[1]):
                 return family, dict(source)

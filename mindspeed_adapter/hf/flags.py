@@ -11,9 +11,10 @@ from megatron.training.checkpointing import checkpoint_exists
 
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, SENTENCEPIECE
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.hf.families import FAMILIES, read_origin
+from mindspeed_adapter.hf.families import read_config, read_origin
 from mindspeed_adapter.hf.files import is_within
 from mindspeed_adapter.hf.importing import refresh_cache
+from mindspeed_adapter.hf.moe_settings import NO_YARN, ROUTING, spelled_otherwise, taken
 from mindspeed_adapter.hf.options import LLAMA3_SCALING
 from mindspeed_adapter.hf.settings import describe, differences, spell
 from mindspeed_adapter.hf.source import Source
@@ -34,6 +35,8 @@ TUNABLE = {
     "window_attn_skip_freq",
     "window_size",
     *LLAMA3_SCALING,
+    *NO_YARN,
+    *ROUTING,
 }
 # Megatron's own would drop a tenth of the activations, and add tokens to the softmax.
 DEFAULTS = {"hidden_dropout": 0.0, "make_vocab_size_divisible_by": 1}
@@ -56,12 +59,18 @@ def adopt_model(args: Namespace) -> None:
     source = Source(args.hf_model)
     _check_model_type(args, source)
     _check_outputs(args, source)
-    overridden = _fill(args, source.settings | DEFAULTS)
-    args.padded_vocab_size = args.padded_vocab_size or _padded(args, source.settings["vocab_size"])
-    _check_agreement(args, source, overridden)
+    own, skipped = taken(args, source.settings), spelled_otherwise(args)
+    unspelled = {dest: x for dest, x in own.items() if dest not in skipped}
+    overridden = _fill(args, unspelled | DEFAULTS | dict(source.family.defaults))
+    args.padded_vocab_size = args.padded_vocab_size or _padded(args, own["vocab_size"])
+    run = args
+    if own["num_experts"]:  # Many of their settings have several spellings.
+        run = describe(vars(args), {})
+        overridden = differences(run, own)
+    _check_agreement(run, source, overridden)
     for dest in sorted(set(overridden) - set(DEFAULTS)):
-        theirs = spell(dest, source.settings[dest])
-        say(args, f"{spell(dest, getattr(args, dest))} overrides the model's own ({theirs}).")
+        theirs = spell(dest, own[dest])
+        say(args, f"{spell(dest, getattr(run, dest))} overrides the model's own ({theirs}).")
     _adopt_tokenizer(args, source)
 
     resumes = checkpoint_exists(args.load) or args.pretrained_checkpoint
@@ -86,8 +95,7 @@ def adopt_checkpoint(args: Namespace, saved: Namespace) -> None:
     origin = read_origin(vars(saved))
     if origin and not getattr(args, "hf_model", None):
         settings = describe(vars(saved), {})
-        family = FAMILIES[origin["config"]["model_type"]]
-        dests = {*family.copied, *family.fixed, *TUNABLE}
+        dests = set(read_config(origin["config"])[1])
         unset = getattr(args, "unset_flags", None)
         _fill(
             args,

@@ -3,6 +3,7 @@
 import functools
 import io
 import shutil
+import sys
 import warnings
 from argparse import Namespace
 from contextlib import suppress
@@ -25,6 +26,8 @@ from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.checkpoints.together import root_cause
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files
+from mindspeed_adapter.hf.families import plain_config
+from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.table import Weight
@@ -44,13 +47,19 @@ RUN_ARGUMENTS = {
 }
 
 
-def import_model(name: str, folder: Path) -> None:
+def import_model(name: str, folder: Path, mtp_num_layers: int = 0) -> None:
     source = Source(name)
     if files.is_within(folder, source.folder):
         raise AdapterError(f"{folder} is within the source model. Name a folder outside it.")
+    if not 0 <= mtp_num_layers <= (held := source.settings["mtp_num_layers"] or 0):
+        raise AdapterError(
+            f"{name} has {held} multi-token prediction layer(s). Correct --mtp-num-layers."
+        )
     source.download()
-    settings = Namespace(**source.settings)
+    settings = Namespace(**source.settings | {"mtp_num_layers": mtp_num_layers or None})
     weights = source.open(settings)
+    for text in notices(source, settings):
+        print(f"mindspeed_adapter: {text}", file=sys.stderr)
     with files.locked(folder), files.staged(folder, TRACKER) as staging:
         _write(source, settings, weights, staging)
 
@@ -95,12 +104,15 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _write(source: Source, settings: Namespace, weights: list[Weight], folder: Path) -> None:
-    arguments = vars(settings) | RUN_ARGUMENTS | {"hf_origin": source.origin()}
+    arguments = {**vars(settings), **source.family.defaults, **RUN_ARGUMENTS}
+    arguments["hf_origin"] = source.origin()
     common = {"args": Namespace(**arguments), "checkpoint_version": 3.0, "iteration": 0}
     objects: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: common}
     for weight in weights:
         module = weight.key.removesuffix(".weight")
-        if module.rpartition(".")[2].startswith("linear_"):  # Each asks for its FP8 record.
+        if module.rpartition(".")[2].startswith(
+            ("linear_", "eh_proj")
+        ):  # Each asks for its FP8 record.
             count = weight.stack[2] if weight.stack else (1,)
             record = ShardedObject(f"{module}._extra_state", None, count, weight.index or (0,))
             objects[record.unique_key] = None
@@ -119,7 +131,7 @@ def _write(source: Source, settings: Namespace, weights: list[Weight], folder: P
     (folder / EXTRAS).mkdir()
     copy_tokenizer(source.folder, folder / EXTRAS)
     copy_generation_config(source.folder, folder / EXTRAS)
-    files.write_json(folder / EXTRAS / "config.json", source.config)
+    files.write_json(folder / EXTRAS / "config.json", plain_config(source.config))
     (folder / TRACKER).write_text("release")
 
 
@@ -133,6 +145,7 @@ class _Planner(dcp.DefaultSavePlanner):
         self.dtypes: dict[str, torch.dtype] = {}
         for weight in weights:  # A stack has one dtype, which must hold all that is in it.
             dtypes = [source.dtype(name) for name in weight.parts]
+            dtypes += [torch.float32] * weight.is_float32
             widest = self.dtypes.get(weight.key, dtypes[0])
             self.dtypes[weight.key] = functools.reduce(torch.promote_types, dtypes, widest)
 

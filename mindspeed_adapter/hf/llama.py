@@ -67,12 +67,7 @@ def _bias_settings(config: Any) -> dict[str, Any]:
 BIASES = Option(
     _bias_settings, lambda s: dict.fromkeys(("attention_bias", "mlp_bias"), s.add_bias_linear)
 )
-SHARED = (
-    options.ROPE,
-    options.HEAD_SIZE,
-    options.TIED,
-    options.only("hidden_act", "silu", "swish"),
-)
+SHARED = (options.ROPE, options.HEAD_SIZE, options.TIED, options.SILU)
 
 LLAMA = Family(
     "llama",

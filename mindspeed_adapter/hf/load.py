@@ -17,6 +17,7 @@ from mindspeed_adapter.checkpoints.names import is_extra_state
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.flags import say
+from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source, report
 
@@ -53,6 +54,8 @@ def load_weights(chunks: list, args: Namespace) -> None:
         ]
     )
     say(args, f"loaded the weights of {args.hf_model}.")
+    for text in notices(source, args):
+        say(args, text)
     if padding := args.padded_vocab_size - source.settings["vocab_size"]:
         say(args, f"the vocabulary has {padding} more rows, of zeros, which join the softmax.")
 

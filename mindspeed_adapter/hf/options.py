@@ -30,17 +30,20 @@ def only(entry: str, *supported: Any) -> Option:
     return Option(check, lambda _: {} if supported[0] is None else {entry: supported[0]})
 
 
-def _whole(number: float) -> float:
+def whole(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
-def _rope_settings(config: Any) -> dict[str, Any]:
+def _rope_settings(config: Any, is_partial: bool = False) -> dict[str, Any]:
     rope = config.rope_parameters  # transformers has moved the older spelling here.
     kind = rope["rope_type"]
     require("The RoPE type", kind, "default", "llama3", "linear")
-    require("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), 1.0)
+    share = rope.get("partial_rotary_factor", 1.0)
+    if not is_partial:
+        require("partial_rotary_factor", share, 1.0)
     return {
-        "rotary_base": _whole(rope["rope_theta"]),
+        "rotary_percent": share,
+        "rotary_base": whole(rope["rope_theta"]),
         "rotary_seq_len_interpolation_factor": rope["factor"] if kind == "linear" else None,
         "rope_scaling_type": kind if kind == "llama3" else None,
     } | {dest: rope[entry] if kind == "llama3" else None for dest, entry in LLAMA3_SCALING.items()}
@@ -94,6 +97,11 @@ def _head_settings(config: Any) -> dict[str, Any]:
 
 
 ROPE = Option(_rope_settings, _rope_config)
+PARTIAL_ROPE = Option(
+    lambda config: _rope_settings(config, is_partial=True),
+    lambda settings: _rope_config(settings) | {"partial_rotary_factor": settings.rotary_percent},
+)
+SILU = only("hidden_act", "silu", "swish")
 HEAD_SIZE = Option(_head_settings, lambda settings: {"head_dim": settings.kv_channels})
 TIED = Option(
     lambda config: {"untie_embeddings_and_output_weights": not config.tie_word_embeddings},

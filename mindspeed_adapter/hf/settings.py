@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.moe_settings import describe_experts, describe_latent_rope
 
 FLAG_NAMES = {
     "layernorm_epsilon": "--norm-epsilon",
@@ -16,6 +17,7 @@ OLDER_NAMES = {
     "layernorm_epsilon": "norm_epsilon",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
     "rope_original_length": "original_max_position_embeddings",
+    "moe_ffn_hidden_size": "moe_intermediate_size",
 }
 # MindSpeed-LLM's flags that change what a model computes and leave its tensors alone.
 FOREIGN = (
@@ -44,6 +46,7 @@ REQUIRED = (
     "add_bias_linear",
     "untie_embeddings_and_output_weights",
 )
+REQUIRED_OF_EXPERTS = ("moe_router_topk", "moe_router_score_function")
 LLAMA3_DEFAULTS = {
     "rope_factor": 8.0,
     "low_freq_factor": 1.0,
@@ -91,17 +94,29 @@ def describe(arguments: dict[str, Any], fallback: dict[str, Any]) -> Namespace:
         foreign.append(spell("embedding_multiplier_scale", scale))
     if foreign:
         raise AdapterError(f"No supported architecture has {', '.join(foreign)}.")
-    if missing := [dest for dest in REQUIRED if getattr(s, dest, None) is None]:
+    has_experts = bool(getattr(s, "num_experts", None))
+    if has_experts and not getattr(s, "ffn_hidden_size", None):  # Mixtral has no dense layers.
+        s.ffn_hidden_size = getattr(s, "moe_ffn_hidden_size", None)
+    required = REQUIRED + REQUIRED_OF_EXPERTS * has_experts
+    if missing := [dest for dest in required if getattr(s, dest, None) is None]:
         raise AdapterError(
             f"The checkpoint does not record {', '.join(missing)}. Name the model that it came "
             "from with --hf-model."
         )
+    if has_experts:
+        describe_experts(s)
+    is_latent = has_experts and s.multi_latent_attention
+    if is_latent:
+        describe_latent_rope(s, arguments)
     optional = ("kv_channels", "window_size", "window_attn_skip_freq", "rope_scaling_type")
     for dest in (*optional, "rotary_seq_len_interpolation_factor", *LLAMA3_DEFAULTS):
         vars(s).setdefault(dest, None)
     for dest, default in LLAMA3_DEFAULTS.items():
         setattr(s, dest, (getattr(s, dest) or default) if s.rope_scaling_type == "llama3" else None)
-    if not getattr(s, "group_query_attention", False):
+    vars(s).setdefault("rotary_percent", 1.0)
+    if is_latent:
+        s.group_query_attention = False
+    elif not getattr(s, "group_query_attention", False):
         s.group_query_attention, s.num_query_groups = True, s.num_attention_heads
     s.kv_channels = s.kv_channels or s.hidden_size // s.num_attention_heads
     s.add_qkv_bias = s.add_bias_linear or getattr(s, "add_qkv_bias", False)

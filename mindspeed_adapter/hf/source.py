@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.hf import fp8
 from mindspeed_adapter.hf.families import ORIGIN_VERSION, read_config
 from mindspeed_adapter.hf.files import MappedFiles, read_json
 from mindspeed_adapter.hf.table import Shape, Weight
@@ -62,6 +63,8 @@ class Source:
             self.family, self.settings = read_config(self.config)
         except AdapterError as error:
             raise AdapterError(f"{path}: {error}") from error
+        self.block = fp8.block_size(self.config)
+        self.quantized: set[str] = set()
         self.files = MappedFiles(_open)
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, Shape] = {}
@@ -96,9 +99,11 @@ class Source:
         """
         self._index()
         own = Namespace(**{**vars(settings), "vocab_size": self.settings["vocab_size"]})
+        own.published_layers = self.settings["num_layers"]
         weights = list(self.family.weights(own))
         whole = self.family.weights(Namespace(**self.settings))
-        known = {name for weight in (*whole, *weights) for name in (*weight.parts, weight.twin)}
+        known = {name for w in (*whole, *weights) for name in (*w.parts, *w.copies, w.twin)}
+        known |= {name + fp8.SUFFIX for name in self.quantized}
         problems = []
         for weight in weights:
             for name, shape in weight.parts.items():
@@ -132,15 +137,17 @@ class Source:
 
     def origin(self) -> dict[str, Any]:
         """What checkpoints remember of the source, so that an export can resemble it."""
-        usual = Counter(self.dtypes.values()).most_common(1)
+        dtypes = {name: x for name, x in self.dtypes.items() if not name.endswith(fp8.SUFFIX)}
+        usual = Counter(dtypes.values()).most_common(1)
         dtype = usual[0][0] if usual else self.config.get("dtype", self.config.get("torch_dtype"))
         return {
             "version": ORIGIN_VERSION,
             "name": str(self.folder) if Path(self.name).is_dir() else self.name,
             "config": self.config,
             "dtype": dtype if dtype in DTYPES.values() else None,
-            "other_dtypes": {name: each for name, each in self.dtypes.items() if each != dtype},
+            "other_dtypes": {name: each for name, each in dtypes.items() if each != dtype},
             "twins": sorted(twin for name, twin in self.twins.items() if name in self.paths),
+            "has_copies": not dtypes or any(".shared_head.head." in name for name in dtypes),
         }
 
     def _check(self, name: str, shape: Shape) -> list[str]:
@@ -151,13 +158,21 @@ class Source:
                 f"The tensor {name} has the shape {list(self.shapes[name])}, and config.json "
                 f"gives {list(shape)}."
             ]
+        if self.block and name in self.quantized:
+            if len(shape) != 2 or name + fp8.SUFFIX not in self.shapes:
+                return [f"The tensor {name} is FP8, and is no matrix with a {name}{fp8.SUFFIX}."]
+            return self._check(name + fp8.SUFFIX, fp8.scales_shape(shape, self.block))
         return []
 
     def _read(self, name: Any, box: tuple[slice, ...]) -> Tensor:
         file = self.files[self.paths[name]]
-        return self.files.touch(
+        values = self.files.touch(
             (file[name] if isinstance(file, dict) else file.get_slice(name))[box]
         )
+        if not (self.block and name in self.quantized):
+            return values
+        scales = self._read(name + fp8.SUFFIX, (slice(None), slice(None)))
+        return fp8.dequantise(values, scales, (box[0].start, box[1].start), self.block)
 
     def _index(self) -> None:
         paths = self.weight_files()
@@ -173,6 +188,9 @@ class Source:
                 else:
                     header = file.get_slice(name)
                     shape, dtype = header.get_shape(), header.get_dtype()
+                if self.block and dtype in fp8.DTYPES:
+                    self.quantized.add(name)
+                    dtype = self.config.get("dtype") or self.config.get("torch_dtype") or "BF16"
                 self.shapes[name], self.dtypes[name] = tuple(shape), DTYPES.get(dtype, dtype)
 
 

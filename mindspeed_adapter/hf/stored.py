@@ -1,8 +1,8 @@
 """Whole tensors out of a Megatron checkpoint of any layout, in one process."""
 
 import math
-import re
 import warnings
+from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,9 +20,8 @@ from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
 from mindspeed_adapter.checkpoints.pickles import load_rank_file
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
+from mindspeed_adapter.hf.places import RANK_FILE, Places
 from mindspeed_adapter.hf.table import Shape, Weight
-
-LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
 
 
 def open_checkpoint(folder: Path) -> "Sharded | PerRank":
@@ -96,48 +95,23 @@ class Sharded:
 
 
 class PerRank:
-    """The `torch` format: a file for each tensor-parallel rank of each pipeline stage."""
+    """The `torch` format: a file for each tensor- and expert-parallel rank of each stage."""
 
     def __init__(self, folder: Path) -> None:
-        self.files = MappedFiles(load_rank_file)
-        ranks = [[int(n) for n in re.findall(r"\d+", p.name)] for p in folder.glob("mp_rank_*")]
-        first = min(folder.glob("mp_rank_*")) / "model_optim_rng.pt"
-        self.arguments = _arguments(self.files[first])
-        if (self.arguments.get("expert_model_parallel_size") or 1) > 1:
-            raise AdapterError("No supported architecture has --expert-model-parallel-size.")
-        tp = self.arguments.get("tensor_model_parallel_size") or max(r[0] for r in ranks) + 1
-        pp = self.arguments.get("pipeline_model_parallel_size") or len(ranks) // tp
-        suffixes = [f"_{stage:03d}" for stage in range(pp)] if pp > 1 else [""]
-        stages = [
-            [folder / f"mp_rank_{rank:02d}{suffix}" / first.name for rank in range(tp)]
-            for suffix in suffixes
-        ]
-        chunks = sorted(
-            (int(chunk[5:] or 0), number, chunk)
-            for number, paths in enumerate(stages)
-            for chunk in self.files[paths[0]]
-            if re.fullmatch(r"model\d*", chunk)
-        )
-        # A name with its layer's number in the whole model -> (files, chunk, name in the files).
-        self.places: dict[str, tuple[list[Path], str, str]] = {}
-        before = 0
-        for _, number, chunk in chunks:  # Layers go round the stages once for each virtual chunk.
-            state, count = self.files[stages[number][0]][chunk], 0
-            for key in (k for k, x in state.items() if x is not None and not is_extra_state(k)):
-                name = local_name(key)
-                if layer := LAYER.match(name):
-                    name = f"decoder.layers.{before + int(layer[1])}.{name[layer.end() :]}"
-                    count = max(count, int(layer[1]) + 1)
-                self.places.setdefault(name, (stages[number], chunk, key))
-            before += count
+        self.folder, self.files = folder, MappedFiles(load_rank_file)
+        self.arguments = _arguments(self.files[min(folder.glob("mp_rank_*")) / RANK_FILE])
+
+    def find_tensors(self, settings: Namespace) -> None:
+        """Only the model's sizes tell where fused and grouped tensors divide."""
+        self.places = Places(self.folder, self.files, settings)
 
     def extra(self, weights: list[Weight]) -> set[str]:
         # The last stage keeps a copy of a tied embedding.
         copies = {"output_layer.weight" for weight in weights if weight.twin}
-        return set(self.places) - {local_name(weight.name) for weight in weights} - copies
+        return set(self.places.by_name) - {local_name(weight.name) for weight in weights} - copies
 
     def shape(self, weight: Weight) -> Shape | None:
-        pieces = self._pieces(weight)
+        pieces = self.places.pieces(weight.name)
         if not pieces or any(piece is None for piece in pieces):
             return None
         if len({piece.shape for piece in pieces}) > 1:
@@ -146,7 +120,7 @@ class PerRank:
         return tuple(n * len(pieces) if axis == weight.cut else n for axis, n in sizes)
 
     def read(self, weight: Weight) -> Tensor:
-        pieces = self._pieces(weight)
+        pieces = self.places.pieces(weight.name)
         if weight.cut is None:
             return self.files.touch(pieces[0]).clone()
         if weight.blocks:
@@ -154,10 +128,6 @@ class PerRank:
             blocks = zip(*(piece.split(counts) for piece in pieces), strict=True)
             pieces = [piece for block in blocks for piece in block]
         return self.files.touch(torch.cat(pieces, weight.cut))
-
-    def _pieces(self, weight: Weight) -> list:
-        paths, chunk, key = self.places.get(local_name(weight.name), ([], "", ""))
-        return [self.files[path].get(chunk, {}).get(key) for path in paths]
 
 
 def _arguments(state: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ arguments, and "stored" is a whole tensor as a `torch_dist` checkpoint holds it.
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +26,8 @@ class Weight:
     blocks: tuple[int, ...] = ()  # Row counts that tensor parallelism divides one by one.
     is_padded: bool = False  # Megatron may hold more rows: the padding of the vocabulary.
     twin: str | None = None  # A second published name of a tied tensor.
+    copies: tuple[str, ...] = ()  # Published names that repeat it: written, but never read.
+    is_float32: bool = False  # Whatever the model's dtype.
     # `torch_dist` stacks like tensors under one key: the key, the place in it, and its size.
     stack: tuple[str, Shape, Shape] | None = None
 
@@ -41,6 +43,12 @@ class Weight:
     def shape(self) -> Shape:
         shapes = list(self.parts.values())
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    def within(self, ours: str, theirs: str | None = None) -> "Weight":
+        """The same weight, named from further out."""
+        stack = self.stack and (f"{ours}.{self.key}", *self.stack[1:])
+        parts = {f"{theirs}.{name}" if theirs else name: x for name, x in self.parts.items()}
+        return replace(self, name=f"{ours}.{self.name}", parts=parts, stack=stack)
 
     def fits(self, shape: Shape) -> bool:
         """Whether Megatron's whole tensor may have this shape."""
@@ -77,13 +85,10 @@ def in_layer(settings: Namespace, layer: int, weights: Iterable[Weight]) -> Iter
     is_uniform = isinstance(frequency, int) and frequency <= 1
     is_stacked = is_uniform and not getattr(settings, "hetereogenous_dist_checkpoint", False)
     for weight in weights:
-        stack = (f"decoder.layers.{weight.name}", (layer,), (settings.num_layers,))
-        yield replace(
-            weight,
-            name=f"decoder.layers.{layer}.{weight.name}",
-            parts={f"model.layers.{layer}.{name}": x for name, x in weight.parts.items()},
-            stack=stack if is_stacked else None,
-        )
+        named = weight.within(f"decoder.layers.{layer}", f"model.layers.{layer}")
+        sizes = (settings.num_layers, *(weight.stack[2] if weight.stack else ()))
+        stack = (f"decoder.layers.{weight.key}", (layer, *weight.index), sizes)
+        yield replace(named, stack=stack) if is_stacked else named
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,8 @@ class Family:
     options: tuple[Option, ...]
     weights: Callable[[Namespace], Iterable[Weight]]
     ignored: tuple[str, ...] = ()  # Endings of published tensors that are computed, not learned.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # For runs, unless a flag is given.
+    published_code: str | None = None  # The class in `auto_map` that the table stands in for.
 
     def settings(self, config: Any) -> dict[str, Any]:
         found = {dest: getattr(config, entry) for dest, entry in self.copied.items()}

@@ -11,11 +11,19 @@ from typing import Any
 
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, SENTENCEPIECE, require_vocabulary
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.families import plain_config
 from mindspeed_adapter.hf.files import read_json, write_json
 from mindspeed_adapter.hf.source import locate
 from mindspeed_adapter.patching.swap import swapped
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "*.tiktoken")
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tekken.json",
+    "tiktoken.model",
+    "*.tiktoken",
+)
 COMPANIONS = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
@@ -54,11 +62,14 @@ def copy_generation_config(source: Path, target: Path) -> None:
         shutil.copyfile(path, target / path.name)
 
 
-def reading_boms() -> AbstractContextManager:
-    """transformers reads config.json to choose a tokenizer's class, and stops at a BOM."""
+def reading_config() -> AbstractContextManager:
+    """transformers reads config.json to choose a tokenizer's class.
+
+    It stops at a BOM, and cannot read Kimi-K2's without running the code beside it.
+    """
     from transformers import PreTrainedConfig
 
-    read = staticmethod(lambda path: read_json(Path(path)))
+    read = staticmethod(lambda path: plain_config(read_json(Path(path))))
     return swapped(PreTrainedConfig, _dict_from_json_file=read)
 
 

@@ -1,0 +1,34 @@
+"""Where a run or an import departs from the published model. None of it may pass in silence."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from mindspeed_adapter.hf.deepseek import LATENT_EPSILON
+from mindspeed_adapter.hf.families import own_code
+from mindspeed_adapter.hf.source import Source
+
+
+def notices(source: Source, settings: Namespace) -> Iterator[str]:
+    """`source` has been opened for a model of `settings`."""
+    if code := own_code(source.config):
+        theirs = source.family.architecture
+        yield f"{code} in auto_map is not run. The model computes as transformers' {theirs} does."
+    if source.quantized:
+        yield f"{len(source.quantized)} FP8 tensors are dequantised, and are exported that way."
+    held = sum(name.endswith(".eh_proj.weight") for name in source.shapes)
+    used = getattr(settings, "mtp_num_layers", None) or 0
+    if held > used:
+        yield (
+            f"{held - used} multi-token prediction layer(s) of {source.name} are dropped. "
+            f"--mtp-num-layers {held} keeps them."
+        )
+    if used and source.origin()["has_copies"]:
+        yield (
+            "multi-token prediction shares the model's embedding and output layer, so the copies "
+            "in its own layers are not read."
+        )
+    if source.settings["multi_latent_attention"] and settings.layernorm_epsilon != LATENT_EPSILON:
+        yield (
+            f"MLA's latent norms take the epsilon {settings.layernorm_epsilon:g} like all others. "
+            f"In transformers they keep {LATENT_EPSILON:g}."
+        )
