@@ -100,8 +100,10 @@ class LatentAttention(MultiLatentAttention):
         inputs = (q_latent, kv_latent, shared_key, angles, mscale)
         if self.recompute_up_proj:
             self.qkv_up_checkpoint = DiscardedOutput()  # The base class discards it.
-            return *self.qkv_up_checkpoint.checkpoint(self._expand, *inputs), q_latent, kv_latent
-        return *self._expand(*inputs), q_latent, kv_latent
+            query, key, value = self.qkv_up_checkpoint.checkpoint(self._expand, *inputs)
+        else:
+            query, key, value = self._expand(*inputs)
+        return query, key, value, q_latent, kv_latent
 
     def _angles(
         self, hidden_states: Tensor, length: int, context: Any, pack: Any

@@ -30,21 +30,22 @@ UNFUSED = "--no-use-fused-rmsnorm --no-use-fused-rotary-pos-emb --no-use-flash-a
 LAYOUTS = {
     "one rank": (1, ""),
     "one rank, unpadded, cheap recomputation": (1, f"{GROUPED} --mla-fa-without-pad {CHEAP}"),
-    "EP2": (2, f"{EP2} {GROUPED}"),
     "EP2, overlap, full recomputation": (2, f"{EP2} {OVERLAP} {FULL} {DISTRIBUTED}"),
-    "TP2 x EP2, overlap": (2, f"{SP2} {EP2} {WHOLE_EXPERTS} {OVERLAP}"),
     "TP2 x EP2, selective recomputation": (
         2,
         f"{SP2} {EP2} {WHOLE_EXPERTS} {GROUPED} {SELECTIVE} mla_up_proj core_attn moe",
     ),
     "expert TP2, every fusion off": (2, f"{SP2} {UNFUSED}"),
+}
+# The test of the extra losses has the first three layouts too.
+WIDER = {
+    "EP2": (2, f"{EP2} {GROUPED}"),
+    "PP2": (2, f"{PP2} {GROUPED}"),
+    "TP2 x EP2, overlap": (2, f"{SP2} {EP2} {WHOLE_EXPERTS} {OVERLAP}"),
     "TP2 x EP2 x expert TP2, overlap, every cheap recomputation": (
         4,
         f"{SP2} {EP2} {OVERLAP} {DISTRIBUTED} {CHEAP} {SELECTIVE} mla_up_proj",
     ),
-    "PP2": (2, f"{PP2} {GROUPED}"),
-}
-WIDER = {
     "TP2 x EP2 x expert TP2": (4, f"{SP2} {EP2} {GROUPED}"),
     "interleaved PP2 x EP2, overlap, cheap inside full recomputation": (
         4,

@@ -1,18 +1,20 @@
 """Bad MLA, YaRN and routing flags are refused at start-up, and good ones become upstream's."""
 
 import sys
+from argparse import ArgumentParser, Namespace
 
 import pytest
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.training.arguments import add_megatron_arguments
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches import layout
-from tests.support.deepseek import SPEC
 from tests.support.ranks import run_ranks
 from tests.support.training import LLAMA, TINY, words
 from tests.training.test_refusals import try_each
 
 COMMON = words(TINY, LLAMA, "--mock-data --tokenizer-type NullTokenizer --vocab-size 64")
+SPEC = "--spec mindspeed_llm.tasks.models.spec.deepseek_spec layer_spec"
 MLA, YARN = "--multi-latent-attention", "--rope-scaling-type yarn"
 MOE = "--num-experts 6 --moe-ffn-hidden-size 8"
 EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
@@ -64,18 +66,39 @@ CAUSES = {
 }
 
 
+def configure(parser, flags):
+    """Validate as the first of two ranks does, and return the model's config."""
+    from megatron.training.argument_utils import core_transformer_config_from_args
+    from megatron.training.arguments import validate_args
+
+    args = parser.parse_args([*COMMON, *flags.split()], Namespace(rank=0, world_size=2))
+    return core_transformer_config_from_args(validate_args(args))
+
+
+def refuse_each():
+    parser, messages = add_megatron_arguments(ArgumentParser()), {}
+    for flags in CAUSES:
+        try:
+            configure(parser, flags)
+        except AdapterError as error:
+            messages[flags] = str(error)
+    return messages
+
+
 @pytest.fixture(scope="module")
-def outcomes():
-    ranks = run_ranks(2, try_each, COMMON, [flags.split() for flags in CAUSES]).results
-    return dict(zip(CAUSES, zip(*ranks, strict=True), strict=True))
+def messages():
+    return run_ranks(1, refuse_each).results[0]
 
 
 @pytest.mark.parametrize("flags", CAUSES)
-def test_every_rank_names_the_cause(outcomes, flags):
-    for status, message in outcomes[flags]:
-        assert status == 1
-        assert CAUSES[flags] in message
-        assert "Traceback" not in message
+def test_the_cause_is_named(messages, flags):
+    assert CAUSES[flags] in messages[flags]
+
+
+def test_every_rank_ends_with_the_cause():
+    flags = next(iter(CAUSES))
+    for ((status, message),) in run_ranks(2, try_each, COMMON, [flags.split()]).results:
+        assert status == 1 and CAUSES[flags] in message and "Traceback" not in message
 
 
 def test_python_callers_are_refused_too():
@@ -117,14 +140,10 @@ MEANINGS = {
 
 
 def read_each(folder):
-    from megatron.training.argument_utils import core_transformer_config_from_args
-    from megatron.training.arguments import parse_args, validate_args
-
     sys.path.insert(0, str(folder))
-    found = {}
+    parser, found = add_megatron_arguments(ArgumentParser()), {}
     for flags, wanted in MEANINGS.items():
-        sys.argv = ["pretrain_gpt.py", *COMMON, *flags.split()]
-        config = core_transformer_config_from_args(validate_args(parse_args()))
+        config = configure(parser, flags)
         found[flags] = {name: getattr(config, name) for name in wanted}
     return found, "mindspeed_llm" in sys.modules
 

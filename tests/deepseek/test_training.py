@@ -19,7 +19,7 @@ from tests.support.training import TINY, words
 
 MODEL = f"""
     {deepseek.SPEC} {deepseek.FLAGS} {deepseek.EXPERT_FLAGS} {deepseek.YARN_FLAGS} --q-lora-rank 14
-    --num-layers 2 --mtp-num-layers 1 --init-method-std 0.2
+    --num-layers 2 --ffn-hidden-size 48 --mtp-num-layers 1 --init-method-std 0.2
 """
 
 
@@ -30,7 +30,7 @@ def test_resume_under_other_layouts_and_from_the_checkpoints_own_arguments(data_
     )
     saving = ["--save", tmp_path, "--save-interval", 2]
     whole = train(2, MODEL, optimizer, SP2, EP2, WHOLE_EXPERTS, OVERLAP, saving)
-    # No flag describes the model. The bias rate is a setting of the run, like the learning rate.
+    # No flag speaks of MLA, YaRN or experts. The bias rate belongs to the run, not to the model.
     loading = ["--load", tmp_path, "--ckpt-step", 2, "--use-checkpoint-args"]
     resumed = train(1, optimizer, loading, f"--moe-router-bias-update-rate {deepseek.BIAS_RATE}")
     assert resumed.losses == pytest.approx({step: whole.losses[step] for step in (3, 4)}, abs=2e-5)
@@ -45,7 +45,10 @@ def test_reuse_fp32_param_with_experts_at_dp1_and_dense_weights_at_dp2(data_flag
     """`train_and_watch` holds each split master to an ordinary Adam, bit for bit."""
     flags = words(TINY, MODEL, data_flags, EP2, OVERLAP, DISTRIBUTED, "--bf16 --reuse-fp32-param")
     ranks = run_ranks(2, train_and_watch, flags).results
-    start, end = (merged([rank[when] for rank in ranks]) for when in ("start", "end"))
+    start, end = (
+        merged([{label.split()[0]: x for label, x in rank[when].items()} for rank in ranks])
+        for when in ("start", "end")
+    )
     for name, tensors in end.items():
         if name.endswith("expert_bias"):
             continue
