@@ -110,6 +110,10 @@ def measure() -> list[dict[str, Any]]:
     with ranks[0], ranks[1], ThreadPoolExecutor() as pool:
         (bandwidth, found), _ = pool.map(lambda rank: rank(run_rank), ranks)
     plain = found["plain"]
+
+    def saved(each: dict[str, float], *keys: str) -> int:
+        return round(100 * sum(plain[key] - each[key] for key in keys) / plain["busy"])
+
     return [
         {
             "dispatcher": name,
@@ -119,8 +123,10 @@ def measure() -> list[dict[str, Any]]:
             "all-to-all / step (%)": round(100 * each["busy"] / each["step"]),
             "waits, forward (s)": round(each["forward"], 2),
             "waits, backward (s)": round(each["backward"], 2),
-            # From the steps, so that what the stages themselves cost counts against them.
-            "hidden (%)": round(100 * (plain["step"] - each["step"]) / plain["busy"]),
+            # The steps also show what stages cost or save in computing. The waits do not, but
+            # they include waiting for a slower peer.
+            "hidden, by steps (%)": saved(each, "step"),
+            "hidden, by waits (%)": saved(each, "forward", "backward"),
         }
         for name, each in found.items()
     ]
