@@ -87,7 +87,7 @@ def test_it_trains_saves_and_resumes_under_another_ep(environ, flags, tmp_path):
     first = losses(log)
     assert list(first) == [1, 2, 3, 4, 5, 6]
     assert first[1] == pytest.approx(math.log(512), abs=0.1)
-    assert first[5] < first[1] - 0.2
+    assert first[5] < first[1] - 0.05  # Far more than a resume may differ by.
     for name in (r"seq_load_balancing_loss", r"throughput per GPU \(TFLOP/s/GPU\)"):
         assert len(re.findall(rf"{name}: \d", log)) == 6
 

@@ -1,6 +1,10 @@
 """Checkpoints, split masters, and the same flags on other models."""
 
+import sys
+
 import pytest
+from megatron.training.arguments import parse_args, validate_args
+from megatron.training.training import num_floating_point_operations
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.checkpoints.jobs import Trainer
@@ -77,3 +81,21 @@ def test_yarn_without_mla():
     flags = f"{llama.FLAGS} --untie-embeddings-and-output-weights {deepseek.YARN_FLAGS}"
     expected = parity.reference(LlamaForCausalLM(config), llama.to_megatron, flags, 22)
     parity.assert_parity(expected, 1, "--rotary-base 100 --max-position-embeddings 512")
+
+
+def flops_of_one_sample(flags):
+    sys.argv = ["pretrain_gpt.py", *flags]
+    return num_floating_point_operations(validate_args(parse_args()), 1)
+
+
+def test_log_throughput_counts_the_weights_that_a_token_meets():
+    expected, products = deepseek.reference(), 0
+    for name, weight in expected.initial.items():
+        if weight.dim() == 2 and "embedding" not in name and "router" not in name:
+            share = deepseek.TOP_K / deepseek.EXPERTS if ".experts." in name else 1
+            products += share * weight.numel()
+    widths = deepseek.PLAIN + deepseek.ROTARY + deepseek.VALUE
+    products += deepseek.LAYERS * deepseek.HEADS * widths * deepseek.LENGTH / 2
+    (flops,) = run_ranks(1, flops_of_one_sample, words(parity.TRAINING, expected.flags)).results
+    # Megatron also counts the latents' norms.
+    assert flops == pytest.approx(6 * deepseek.LENGTH * products, rel=0.005)
