@@ -12,7 +12,7 @@ $(READY): pyproject.toml setup.py constraints.txt
 		echo "mindspeed_adapter needs Python 3.12 or newer, and '$(PYTHON)' is older or missing."; \
 		echo "Install one (for example 'pyenv install 3.12' or 'uv python install 3.12'),"; \
 		echo "then run: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
@@ -20,7 +20,7 @@ demo: venv
 	$(BIN)/python examples/demo.py
 
 test: venv
-	$(BIN)/python $(PYTEST_WRAPPER) -m pytest
+	$(BIN)/python $(PYTEST_WRAPPER) -m pytest --numprocesses 2 --dist loadfile
 
 recipes: venv
 	$(BIN)/python -m pytest -m recipe

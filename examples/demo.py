@@ -29,7 +29,7 @@ TRAIN = f"""
     --micro-batch-size 8 --global-batch-size 8 --train-iters 150
     --lr 3e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-iters 10
     --data-path {FOLDER}/help_text_document --split 90,10,0 {TOKENIZER} --num-workers 0
-    --log-interval 10 --eval-interval 1000 --eval-iters 4 --no-one-logger
+    --log-interval 10 --eval-iters 4 --no-one-logger
 """
 
 

@@ -4,7 +4,7 @@ import argparse
 import difflib
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
@@ -14,6 +14,26 @@ from mindspeed_adapter.patching.fields import add_fields
 feature = Feature("arguments")
 
 RETIRE = "Megatron has a plug-in interface for flags."
+# Megatron divides by these, some only after the first step.
+POSITIVE = """
+    num_layers hidden_size num_attention_heads seq_length
+    micro_batch_size log_interval eval_interval
+""".split()  # noqa: SIM905
+
+feature.flag("--eval-interval", "If it is left out, evaluation runs only at the end.")
+
+
+@feature.translate
+def evaluate_only_at_the_end(args: argparse.Namespace) -> None:
+    if args.eval_interval is None:
+        args.eval_interval = 10**9
+
+
+@feature.check
+def check_sizes(args: argparse.Namespace) -> Iterator[str]:
+    for dest in POSITIVE:
+        if (value := getattr(args, dest)) is not None and value < 1:
+            yield f"--{dest.replace('_', '-')} is {value}. It must be at least 1."
 
 
 @feature.wrap(
@@ -87,8 +107,7 @@ def fail_together(original: Callable, *args: Any, **kwargs: Any) -> Any:
     with shared_verdict():
         try:
             parsed = original(*args, **kwargs)
-            if parsed.yaml_cfg is None:
-                core_transformer_config_from_args(parsed)  # Its checks belong to start-up too.
+            core_transformer_config_from_args(parsed)  # Its checks belong to start-up too.
         except (AssertionError, ValueError) as error:
             # Many of Megatron's assertions have no message; then the line itself must do.
             line = traceback.extract_tb(error.__traceback__)[-1].line

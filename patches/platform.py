@@ -83,15 +83,19 @@ def set_platform_rng_state(new_state: Any, device: Any = -1, graph_safe: bool = 
 @feature.wrap(
     "megatron.training.datasets.data_samplers:build_pretraining_data_loader",
     "On the CPU a loader draws from dropout's generator, and only some tensor-parallel ranks have "
-    "a loader, so their dropout masks would differ.",
-    retire="Megatron gives its loaders a generator.",
-    when=ON_CPU,
+    "a loader, so their dropout masks would differ. Its workers can only be forked.",
+    retire="Megatron gives its loaders a generator and a start method.",
+    when=OFF_CUDA,
 )
-def keep_loader_off_model_rng(original: Callable, *args: Any, **kwargs: Any) -> Any:
+def set_up_loader(original: Callable, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     loader = original(*args, **kwargs)
-    if isinstance(loader, torch.utils.data.DataLoader):
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        return loader
+    if loader.num_workers and loader.multiprocessing_context is None:
+        loader.multiprocessing_context = "fork"  # Not the default from Python 3.14 on.
+    if ON_CPU.holds():
         loader.generator = torch.Generator().manual_seed(torch.initial_seed())
         loader.pin_memory = False
     return loader

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
+from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches.feature import OFF_CUDA, WITHOUT_TE, Feature
 from mindspeed_adapter.patching.patch import Condition
 
@@ -11,6 +12,12 @@ feature = Feature("unsupported")
 
 NEEDS_TE = "It needs Transformer Engine, which runs only on CUDA."
 NEEDS_CUDA = "It needs CUDA or NCCL."
+NO_YAML = "It discards the other flags, and skips the adapter's checks."
+ALWAYS = Condition("always", lambda: True)
+WEIGHT_SHARDS = {
+    "tensor_parallel_num_weight_shards": "tensor_model_parallel_size",
+    "expert_tensor_parallel_num_weight_shards": "expert_tensor_parallel_size",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ REFUSALS = [
             "--cpu-offloading-num-layers",
             "--defer-embedding-wgrad-compute",
             "--delay-wgrad-compute",
+            "--experimental-attention-variant",
             "--fine-grained-activation-offloading",
             "--fused-residual-rmsnorm",
             "--hybrid-context-parallel",
@@ -47,11 +55,16 @@ REFUSALS = [
             "--symmetric-ar-type",
             "--te-rng-tracker",
             "--tp-comm-overlap",
+            "--use-grouped-gemm-for-dense-mlp",
             "--use-precision-aware-optimizer",
             "--use-te-activation-func",
             "--use-transformer-engine-op-fuser",
         )
     ),
+    Refusal(
+        "--apply-residual-connection-post-layernorm", "Megatron parses it, and ignores it.", ALWAYS
+    ),
+    Refusal("--use-ring-exchange-p2p", "It needs a custom build of torch for CUDA.", OFF_CUDA),
     Refusal("--fp8-format", NEEDS_TE, WITHOUT_TE, "fp8"),
     Refusal("--fp4-format", NEEDS_TE, WITHOUT_TE, "fp4"),
     *(
@@ -98,3 +111,25 @@ def refuse(settings: Any) -> Iterator[str]:
         value = getattr(settings, refusal.field, None)
         if value is not None and refusal.is_set(value) and refusal.when.holds():
             yield f"{refusal.flag} is not supported here. {refusal.reason} Remove the flag."
+
+
+for _dest in WEIGHT_SHARDS:
+    feature.flag(f"--{_dest.replace('_', '-')} above the TP size", NEEDS_TE, status="refused")
+feature.flag("--yaml-cfg", NO_YAML, status="refused")
+
+
+@feature.check
+def refuse_extra_weight_shards(args: Any) -> Iterator[str]:
+    for dest, size in WEIGHT_SHARDS.items():
+        ranks = getattr(args, size) or args.tensor_model_parallel_size
+        if (getattr(args, dest) or 0) > ranks > 0 and WITHOUT_TE.holds():
+            yield f"--{dest.replace('_', '-')} is above the TP size. {NEEDS_TE} Remove the flag."
+
+
+@feature.replace(
+    "megatron.training.yaml_arguments:load_yaml",
+    "A YAML file takes the place of the flags, and of their validation.",
+    retire="Megatron validates both in one way.",
+)
+def refuse_yaml(yaml_path: str) -> NoReturn:
+    raise AdapterError(f"--yaml-cfg is not supported here. {NO_YAML} Pass the settings as flags.")

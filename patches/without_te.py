@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_adapter.patches.feature import WITHOUT_TE, WITHOUT_TE_OR_APEX, Feature
+from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("without-te")
 
@@ -90,3 +91,14 @@ def local_mtp_spec(
     **kwargs: Any,
 ) -> Any:
     return original(config, spec, False, *args, **kwargs)
+
+
+@feature.wrap(
+    "megatron.training.models.gpt:_te_or_local_layer_spec",
+    "Its local branch drops `--qk-l2-norm`. Its other branch builds the same layers, and keeps it.",
+    retire="The local branch passes the option on.",
+    when=WITHOUT_TE,
+)
+def keep_qk_l2_norm(original: Callable, config: Any, vp_stage: int | None) -> Any:
+    with swapped(config.transformer, transformer_impl="transformer_engine"):
+        return original(config, vp_stage)

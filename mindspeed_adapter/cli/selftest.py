@@ -15,19 +15,16 @@ from mindspeed_adapter.diagnostics.collectives import check_collectives
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
 
-# An accelerator's length is past the 2048 of the attention kernel's compressed mask.
-LENGTHS = {"cpu": 300, "npu": 2100, "cuda": 2100}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--seq-length", type=int, help="tokens a sample (300 on the CPU, else 2100)"
-    )
+    parser.add_argument("--seq-length", type=int, help="tokens a sample (600; on the CPU, 300)")
 
 
 def run(args: argparse.Namespace) -> int:
     platform = platforms.current()
-    length = LENGTHS[platform.name] if args.seq_length is None else args.seq_length
+    length = args.seq_length
+    if length is None:
+        length = 300 if platform.name == "cpu" else 600
     if not 16 <= length <= 8192:
         raise AdapterError("--seq-length must be 16 to 8192: the plain formulas keep every score.")
     platform.runtime.set_device(int(os.environ.get("LOCAL_RANK", "0")))
@@ -35,14 +32,17 @@ def run(args: argparse.Namespace) -> int:
         compute_half_products_in_fp32()
     cases = [*operators.cases(length), *experts.cases(length)]
     rows = [row for case in cases for row in operators.check(case)]
+    # Shown at once, since a collective that is broken may end the process.
+    show(f"platform {platform.name} ({platform.why})\n\n{markdown_table(rows)}")
 
     reports: list[Any] = [rows]
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group(platform.backend, timeout=timedelta(minutes=5))
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            rows += check_collectives()
+            collectives = list(check_collectives())
+        show(f"\n{dist.get_world_size()} rank(s)\n\n{markdown_table(collectives)}")
         reports = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, rows)
+        dist.all_gather_object(reports, rows + collectives)
         dist.destroy_process_group()
     failures = [
         f"rank {rank}: {row['check']} in {row['dtype']}: {row['result']} ({row['error']})"
@@ -50,8 +50,10 @@ def run(args: argparse.Namespace) -> int:
         for row in report
         if row["result"] != "ok"
     ]
-    if os.environ.get("RANK", "0") == "0":
-        print(f"platform {platform.name} ({platform.why}), {len(reports)} rank(s)\n")
-        verdict = "\n".join(failures) or f"All {len(rows)} checks pass."
-        print(f"{markdown_table(rows)}\n\n{verdict}", flush=True)
+    show("\n" + ("\n".join(failures) or f"All {len(reports[0])} checks pass."))
     return int(bool(failures))
+
+
+def show(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, flush=True)

@@ -69,6 +69,9 @@ def cases(length: int) -> Iterator[Case]:
         options = options | {"scale": 0.125}
         yield Case(f"attention, {name}", attention, formulas.attention, qkv, options)
     yield from (Case(*fields) for fields in packed_cases(qkv))
+    # By default, past the 2048 of the NPU kernel's compressed mask.
+    long = [random(min(7 * length, 2100), 1, heads, 64) for heads in (2, 1, 1)]
+    yield Case("attention, long", attention, formulas.attention, long, {"scale": 0.125})
     yield Case("attention, dropout", _dropout_identities, _ones, qkv, dtypes=(torch.float32,))
 
     labels = {"labels": torch.randint(2000, (length, 2), generator=generator)}

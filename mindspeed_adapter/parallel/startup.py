@@ -30,7 +30,14 @@ def shared_verdict() -> Iterator[None]:
         with suppress(dist.DistError):  # Nothing may hide this rank's own error.
             _exchange(f"rank {os.environ['RANK']} could not start: {cause}", FAREWELL * 3)
         raise
-    if problem := _exchange("", ARRIVAL):
+    try:
+        problem = _exchange("", ARRIVAL)
+    except dist.DistError as error:
+        raise AdapterError(
+            f"Another node did not finish starting ({str(error).splitlines()[0]}). Its own log has "
+            "the cause. Run `mindspeed-adapter doctor` there."
+        ) from error
+    if problem:
         raise AdapterError(problem)
 
 

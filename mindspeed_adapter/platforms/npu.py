@@ -7,7 +7,7 @@ from typing import Any
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.platforms import VARIABLE
 
-ON_THE_CPU = f"To run on the CPU on purpose, set {VARIABLE}=cpu."
+ON_THE_CPU = f"To run on the CPU, set {VARIABLE}=cpu and TORCH_DEVICE_BACKEND_AUTOLOAD=0."
 # HCCL's own default of two minutes is too short for pipeline stages that first meet late.
 CONNECT_TIMEOUT_SECONDS = 600
 

@@ -20,7 +20,7 @@ from megatron.training.argument_utils import core_transformer_config_from_args
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
-from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.platforms.devices import default_device
 
 # Dataset settings whose flag has another name. The rest are copied by name.
@@ -61,6 +61,9 @@ def check_launcher_flags(args: Namespace) -> None:
         for path in paths
         if os.path.exists(path) and not os.path.exists(f"{path}.idx")
     ]
+    has_peers = "MASTER_ADDR" in os.environ or torch.distributed.is_initialized()
+    if not has_peers and not args.fake_process_group:
+        problems.append("MASTER_ADDR is not set. Launch with `torchrun --nproc-per-node N`.")
     if not args.skip_train and args.lr is None:
         problems.append("There is no learning rate. Pass --lr.")
     if not args.train_iters and not args.train_samples and not args.skip_train:
@@ -126,6 +129,7 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
         layout["cu_seqlens"] = ((size, args.seq_length + 1), torch.int32)
     if _reads(vp_stage):
         sample = next(samples)
+        _check_ids(sample, args.padded_vocab_size)
         batch = {name: sample[name].to(device, non_blocking=True) for name in layout}
     else:
         batch = {name: torch.empty(s, dtype=d, device=device) for name, (s, d) in layout.items()}
@@ -137,6 +141,16 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     if "cu_seqlens" in batch and is_training and not vp_stage:  # Once, for the logged throughput.
         update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
     return get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
+
+
+def _check_ids(sample: dict[str, torch.Tensor], rows: int) -> None:
+    """Under tensor parallelism an id past the vocabulary would train as a row of zeros."""
+    largest = int(torch.maximum(sample["tokens"], sample["labels"]).max())  # Still on the host.
+    if largest >= rows:
+        raise AdapterError(
+            f"The data has the token id {largest}, and the vocabulary has {rows} rows. Train with "
+            "the tokenizer that prepared the data, and a --padded-vocab-size that covers it."
+        )
 
 
 def documents(batch: dict[str, torch.Tensor]) -> PackedSeqParams | None:

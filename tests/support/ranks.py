@@ -104,7 +104,6 @@ def _rank_main(rank, environ, folder):
     os.dup2(log, 2)
     sys.stdout.reconfigure(line_buffering=True)
     torch.set_num_threads(1)
-    multiprocessing.set_start_method("fork", force=True)  # As in a process that torchrun starts.
     try:
         function, args, kwargs = torch.load(folder / "job", weights_only=False)
         result = function(*args, **kwargs)

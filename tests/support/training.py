@@ -17,7 +17,7 @@ TINY = """
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 48
     --seq-length 16 --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 4
     --train-iters 3 --lr 1e-2 --lr-decay-style constant --log-interval 1
-    --eval-iters 0 --eval-interval 1000 --num-workers 0 --no-one-logger
+    --eval-iters 0 --num-workers 0 --no-one-logger
 """
 LLAMA = """
     --normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear

@@ -25,6 +25,12 @@ def test_megatrons_defaults_train_alike_on_one_rank_and_two(data_flags, impl):
     assert two == pytest.approx(one, abs=1e-5)
 
 
+def test_the_local_layers_keep_the_qk_l2_norm(data_flags):
+    flags = [TINY, LLAMA, data_flags, "--transformer-impl local --init-method-std 0.3"]
+    normed = losses(pretrain(1, *flags, "--qk-l2-norm"))
+    assert normed != pytest.approx(losses(pretrain(1, *flags)), abs=1e-3)
+
+
 def test_recomputation_replays_dropout(data_flags):
     flags = [TINY, data_flags, TP2]
     kept = losses(pretrain(2, *flags))

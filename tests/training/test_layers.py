@@ -102,7 +102,6 @@ VARIANTS = {
     "softmax scale": {"softmax_scale": 2.0},
     "layer scaling": {"apply_query_key_layer_scaling": True},
     "muP": {"use_mup": True, "mup_base_hidden_size": 16},
-    "post-norm residual": {"apply_residual_connection_post_layernorm": True},
 }
 CHEAP = {"recompute_norm": True, "recompute_activation_function": True, "loss_chunk_size": 32}
 

@@ -42,6 +42,10 @@ CAUSES = {
     "--use-rope-scaling --low-freq-factor 4": "must be above --low-freq-factor",
     "--use-rope-scaling --rope-scaling-factor 0": "must be above 0",
     "--use-rope-scaling --position-embedding-type none": "needs --position-embedding-type rope",
+    "--log-interval 0": "--log-interval is 0. It must be at least 1",
+    "--yaml-cfg run.yaml": "--yaml-cfg is not supported",
+    "--tensor-parallel-num-weight-shards 2": "is above the TP size",
+    "--apply-residual-connection-post-layernorm": "Megatron parses it, and ignores it",
     "--loss-chunk-size 0": "must be a number of tokens",
     "--loss-chunk-size 8 --no-use-fused-cross-entropy": "needs the fused loss",
     "--softmax-type learnable": "needs --no-use-flash-attn",
@@ -82,6 +86,11 @@ def test_every_rank_names_the_cause(outcomes, corpus, flags):
 def test_a_training_split_with_no_document(data_flags):
     with pytest.raises(RankFailed, match="leaves no document"):
         pretrain(1, TINY, data_flags, "--split 1,9999,0")
+
+
+def test_an_id_past_the_vocabulary(data_flags):
+    with pytest.raises(RankFailed, match="the vocabulary has 64 rows"):
+        pretrain(2, TINY, data_flags, TP2, "--padded-vocab-size 64")
 
 
 def test_python_callers_are_refused_too():
