@@ -1,7 +1,11 @@
 """MindSpeed-LLM's `torch` checkpoints of MLA and MoE models load, train and export."""
 
+from argparse import Namespace
+
 import pytest
 
+from mindspeed_adapter.checkpoints.resume import check_rank_file
+from mindspeed_adapter.errors import AdapterError
 from tests.checkpoints.mindspeed_experts import write
 from tests.hf import moe_models
 from tests.hf.models import NO_TEXT, RUN, assert_identical, command, tensors
@@ -44,7 +48,7 @@ def test_the_export_is_the_source(tmp_path, kind, written):
 def test_split_up_projections_and_a_prediction_layer(tmp_path):
     whole = moe_models.with_prediction_layer("kimi", source := tmp_path / "source")
     folder = write(tmp_path / "ckpt", whole, tp=2, ep=2, mm_split=True)
-    start = ("--load", folder, "--finetune --hf-model", config_only(source, tmp_path / "config"))
+    start = ("--load", folder, "--finetune", "--hf-model", config_only(source, tmp_path / "config"))
     run_ranks(2, start_from, whole, words(RUN, NO_TEXT, start, BOTH, GROUPED, "--mtp-num-layers 1"))
     assert command("export-hf", folder, tmp_path / "out", "--hf-model", source) == 0
     assert_identical(tensors(tmp_path / "out"), tensors(source))
@@ -61,3 +65,10 @@ def test_an_export_names_what_is_absent_or_does_not_fit(tmp_path, capsys):
     (folder / "iter_0000001/mp_rank_00_001/model_optim_rng.pt").unlink()
     assert command("export-hf", folder, tmp_path / "out", "--hf-model", source) != 0
     assert "mp_rank_00_001" in capsys.readouterr().err
+
+
+def test_optimizer_state_of_fused_projections_is_refused():
+    state = {"model": {"decoder.layers.0.self_attention.linear_qkv.weight": None}, "optimizer": {}}
+    args = Namespace(no_load_optim=False, no_load_rng=True, multi_latent_attention=True)
+    with pytest.raises(AdapterError, match="fused MLA projections"):
+        check_rank_file(state, "model_optim_rng.pt", args, [])
