@@ -12,7 +12,7 @@ from mindspeed_adapter import platforms
 from mindspeed_adapter.cli.table import markdown_table
 from mindspeed_adapter.patches.megatron_import import megatron_version
 
-NAMES = ["dense", "lengths", "moe", "overlap", "optimizer"]
+NAMES = ["dense", "lengths", "moe", "overlap", "optimizer", "context"]
 
 
 def main() -> None:

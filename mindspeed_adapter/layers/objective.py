@@ -1,6 +1,7 @@
 """Losses that do not depend on how the tokens are shared among ranks."""
 
 import copy
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.utils import get_pg_size, unwrap_model
 from torch import Tensor
 
-from mindspeed_adapter.layers.token_layout import document_offsets, shift_left
+from mindspeed_adapter.layers.token_layout import document_offsets, is_contiguous, shift_left
 
 
 def over_whole_sequences(loss_func: Callable, model: Any, config: Any) -> Callable:
@@ -71,10 +72,13 @@ def unpack_samples(
 ) -> tuple[Tensor, Tensor | None, int | None]:
     """A pack [T, 1, H] as [S, B, H], for an expert layer that balances each sample by itself.
 
-    Under sequence parallelism a rank holds a slice of the pack, and needs a slice of each sample.
+    Where a rank holds a slice of the pack, it trades that for a slice of each sample.
     """
     local = _local_samples(layer, params)
-    if local is None or len(hidden) * _slices(layer) <= local.tokens_per_sample:
+    if local is None:
+        return hidden, padding, None
+    slices = math.prod(group.size() for group in _slicing_groups(layer))
+    if len(hidden) * slices <= local.tokens_per_sample:  # It is one sample.
         return hidden, padding, None
     padding = None if padding is None else _gathered(layer, padding.T).T
     hidden, padding, count = unflatten(layer, _gathered(layer, hidden), padding, local)
@@ -97,21 +101,26 @@ def _local_samples(layer: Any, params: Any) -> SimpleNamespace | None:
     is_needed = layer.is_moe_layer and "seq_aux_loss" in layer.config.moe_router_load_balancing_type
     if length is None or not is_needed:
         return None
-    return SimpleNamespace(tokens_per_sample=length // get_pg_size(layer.pg_collection.cp))
+    group = layer.pg_collection.cp
+    share = length if group in _slicing_groups(layer) else length // get_pg_size(group)
+    return SimpleNamespace(tokens_per_sample=share)
 
 
-def _slices(layer: Any) -> int:
-    return layer.pg_collection.tp.size() if layer.config.sequence_parallel else 1
+def _slicing_groups(layer: Any) -> list[Any]:
+    """The groups that cut a pack with no regard to its samples, innermost first."""
+    groups = layer.pg_collection
+    slices = ((groups.tp, layer.config.sequence_parallel), (groups.cp, is_contiguous()))
+    return [group for group, is_sliced in slices if is_sliced and get_pg_size(group) > 1]
 
 
 def _gathered(layer: Any, x: Tensor) -> Tensor:
     """Its backward sums the ranks' gradients, each of which is zero outside its own slice."""
-    if _slices(layer) == 1:
-        return x
-    return gather_from_sequence_parallel_region(x, group=layer.pg_collection.tp)
+    for group in _slicing_groups(layer):
+        x = gather_from_sequence_parallel_region(x, group=group)
+    return x
 
 
 def _own_slice(layer: Any, x: Tensor) -> Tensor:
-    if _slices(layer) == 1:
-        return x
-    return x.chunk(_slices(layer))[layer.pg_collection.tp.rank()].clone()
+    for group in reversed(_slicing_groups(layer)):
+        x = x.chunk(group.size())[group.rank()].clone()
+    return x

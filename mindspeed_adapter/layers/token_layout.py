@@ -28,6 +28,11 @@ def choose_layout(config: Any) -> None:
         _is_contiguous = config.context_parallel_algo in CONTIGUOUS_ALGORITHMS
 
 
+def is_contiguous() -> bool:
+    """Whether each rank holds one slice of a sequence or pack, and not the zigzag."""
+    return _is_contiguous
+
+
 def token_layout(length: int, group: Any, cu_seqlens: Tensor | None = None) -> TokenLayout:
     """The layout of `length` tokens in all over a context-parallel group, or None."""
     ends = () if cu_seqlens is None else _on_host(cu_seqlens)

@@ -21,9 +21,10 @@ def visible_tiles(
         calls: dict[tuple, Tiles] = {}
         for keys in layout.runs(source):
             for run in queries[keys.document]:
-                rows, columns, *mask = _tile(run, keys, causal, window)
+                rows, columns, is_causal, reach = _tile(run, keys, causal, window)
                 if rows and columns:
-                    tiles = calls.setdefault((run.chunk, keys.chunk, *mask), Tiles(*mask))
+                    kind = (run.chunk, keys.chunk, reach)
+                    tiles = calls.setdefault(kind, Tiles(is_causal, reach))
                     tiles.rows.ranges.append(_local(run, rows))
                     tiles.columns.ranges.append(_local(keys, columns))
         plan.append(list(calls.values()))
