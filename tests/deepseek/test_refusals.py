@@ -47,6 +47,10 @@ CAUSES = {
     "--n-shared-experts 1 --fix-router": "--n-shared-experts, --fix-router would have no effect",
     SPEC: "The DeepSeek spec needs --multi-latent-attention",
     "--spec mindspeed_llm.tasks.models.spec.other layer_spec": "the adapter has only",
+    f"{MOE} --seq-aux": "Add --moe-aux-loss-coeff",
+    f"{MLA} --qk-l2-norm": "MLA has no L2 norm",
+    f"{MLA} --add-qkv-bias": "MLA's projections have no bias",
+    f"{MLA} --rope-type rope --rotary-seq-len-interpolation-factor 2": "MLA does not read",
     f"{MLA} --q-lora-rank 0": "--q-lora-rank is 0",
     f"{MLA} --qk-pos-emb-head-dim 7": "must be even",
     f"{MLA} --rotary-percent 0.5": "Remove --rotary-percent",
@@ -159,3 +163,19 @@ def test_flags_become_upstreams_and_an_installed_mindspeed_llm_is_not_imported(t
 @pytest.mark.parametrize("module", layout.SPECS.values())
 def test_every_alias_names_a_spec(module):
     assert __import__(module, fromlist=["layer_spec"]).layer_spec
+
+
+def test_saved_yarn_yields_to_flags_and_mindspeeds_is_not_guessed():
+    from mindspeed_adapter.patches.saved_model import restore_settings
+
+    def restored(saved, **typed):
+        args = Namespace(**{"rope_scaling_type": None, "rope_factor": None} | typed)
+        restore_settings(lambda args: (args, Namespace(**saved)), args)
+        return getattr(args, "rotary_scaling_factor", None)
+
+    ours = {"rotary_scaling_factor": 4}
+    theirs = {"rotary_scaling_factor": 1, "rope_scaling_type": "yarn", "rope_scaling_factor": 32}
+    assert (restored(ours), restored(ours, rope_factor=32)) == (4, None)
+    assert restored(theirs, rope_scaling_type="yarn") is None
+    with pytest.raises(AdapterError, match="cannot restore YaRN"):
+        restored(theirs)
