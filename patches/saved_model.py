@@ -1,43 +1,67 @@
-"""`--use-checkpoint-args` restores the whole of an MLA, YaRN or MoE model."""
+"""`--use-checkpoint-args` restores every setting that changes what the weights compute."""
 
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches import mla, yarn
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("saved-model")
 
-# Each changes what the weights compute, and upstream restores none of them.
+# Upstream restores none of these.
 SETTINGS = (
     "multi_latent_attention",
     *mla.WIDTHS,
     "qk_layernorm",
     "layernorm_epsilon",
-    "rope_type",
-    "rotary_scaling_factor",
-    "yarn_correction_range_round_to_int",
-    *yarn.DESTS.values(),
+    "window_size",
+    "window_attn_skip_freq",
+    "moe_apply_probs_on_input",
     "moe_router_num_groups",
     "moe_router_group_topk",
     "moe_router_dtype",
     "moe_shared_expert_gate",
     "norm_topk_prob",
 )
+YARN = (
+    "rope_type",
+    "rotary_scaling_factor",
+    "yarn_correction_range_round_to_int",
+    *yarn.DESTS.values(),
+)
+LLAMA3 = (
+    "use_rope_scaling",
+    "rope_scaling_type",
+    "rope_factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "rope_original_length",
+)
 
 
 @feature.wrap(
     "megatron.training.checkpointing:load_args_from_checkpoint",
-    "It restores nothing of MLA or YaRN, and only part of the router.",
+    "It restores nothing of MLA, RoPE scaling or windows, and only part of the router.",
     retire="It restores every setting of the model.",
 )
 def restore_settings(original: Callable, args: Any, *more: Any, **kwargs: Any) -> Any:
     result = original(args, *more, **kwargs)
     if not isinstance(result, tuple):  # There was nothing to load.
         return result
-    saved = vars(result[1])
-    is_yarn = saved.get("position_embedding_type") == "yarn"
-    if is_yarn or saved.get("multi_latent_attention") or saved.get("num_experts"):
-        untyped = getattr(args, "unset_flags", SETTINGS)  # A flag that was typed stands.
-        vars(args).update({x: saved[x] for x in SETTINGS if x in saved and x in untyped})
+    from mindspeed_adapter.hf.settings import in_todays_names
+
+    saved = in_todays_names(vars(result[1]))
+    names = {*SETTINGS, *YARN, *(LLAMA3 if saved.get("rope_scaling_type") == "llama3" else ())}
+    untyped = getattr(args, "unset_flags", names)  # A flag that was typed stands.
+    if saved.get("rope_scaling_type") == "yarn":  # MindSpeed's: it leaves upstream's names unused.
+        if args.rope_scaling_type != "yarn":
+            raise AdapterError(
+                "--use-checkpoint-args cannot restore YaRN from MindSpeed-LLM's checkpoint. Add "
+                "--rope-scaling-type yarn and the other YaRN flags that it was trained with."
+            )
+        names -= set(YARN)
+    if args.rope_factor is not None:
+        names.discard("rotary_scaling_factor")
+    vars(args).update({x: saved[x] for x in names if x in saved and x in untyped})
     return result

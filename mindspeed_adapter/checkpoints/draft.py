@@ -102,6 +102,7 @@ class Draft:
     def _prune(self, previous: int, retain_interval: int) -> None:
         old = folders.iteration_folder(self.root, previous)
         is_retained = retain_interval and previous % retain_interval == 0
-        if previous > 0 and old != self.final and not is_retained and not old.is_symlink():
+        # A later one is another run's, or this one's from before it started again.
+        if 0 < previous < self.iteration and not is_retained and not old.is_symlink():
             print(f"  deleting the checkpoint {old}", flush=True)
             threading.Thread(target=shutil.rmtree, args=(old, True)).start()

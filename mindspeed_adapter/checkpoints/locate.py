@@ -87,13 +87,17 @@ def _check_fresh_start(args: Namespace, root: Path) -> None:
     """No checkpoint is how a first launch looks, unless the flags show that one was meant."""
     if (root / ".metadata").exists() or any(root.glob("mp_rank_*")):
         raise AdapterError(f"{root} is one iteration of a checkpoint. Pass the folder above it.")
+    start, is_meant = "random weights", args.finetune or args.pretrained_checkpoint
     if getattr(args, "hf_model", None):
-        return
-    if args.finetune or args.pretrained_checkpoint or any(root.glob("*.safetensors")):
+        if not args.load:
+            return
+        # The command that resumes loads from where it saves.
+        is_own = args.save and root.resolve() == Path(args.save).resolve()
+        start, is_meant = args.hf_model, args.finetune and not is_own
+    if is_meant or any(root.glob("*.safetensors")):
         raise AdapterError(
             f"There is no checkpoint in {root} (it has no {folders.TRACKER}), so training would "
-            "start from random weights. Correct the path, or pass a Hugging Face model as "
-            "--hf-model."
+            f"start from {start}. Correct the path, or pass a Hugging Face model as --hf-model."
         )
 
 

@@ -88,6 +88,10 @@ def load_rank_file(path: str | os.PathLike) -> dict[str, Any]:
     require_whole(path)
     reader = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
     try:
+        with zipfile.ZipFile(path) as archive:
+            # torch would hand such a file to TorchScript, past the unpickler.
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program")
         state = load(path, "cpu", pickle_module=reader, weights_only=False, mmap=True)
     except Exception as error:  # A damaged pickle can raise anything.
         raise AdapterError(f"The checkpoint file {path} cannot be read: {error}") from error

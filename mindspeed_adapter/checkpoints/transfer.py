@@ -1,13 +1,14 @@
 """Copying checkpoint files between nodes that share no storage."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from mindspeed_adapter.checkpoints.folder import atomic_file
-from mindspeed_adapter.checkpoints.together import gather
+from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.data.nodes import is_first_on_node, node_name
 from mindspeed_adapter.platforms.devices import default_device
 
@@ -28,6 +29,7 @@ def fetch(folder: Path, is_wanted: Callable[[str], bool]) -> None:
     held = survey(folder)
     sources = {name: rank for rank, sizes in held.items() for name in sizes}
     wishes = gather((node_name(), [name for name in sources if is_wanted(name)]))
+    failure = None
     # Every rank walks the same list, so each send meets its receive.
     for target, sizes in held.items():
         wanted = {name for node, names in wishes if node == wishes[target][0] for name in names}
@@ -35,8 +37,15 @@ def fetch(folder: Path, is_wanted: Callable[[str], bool]) -> None:
             if dist.get_rank() == sources[name]:
                 _send(folder / name, target)
             elif dist.get_rank() == target:
-                _receive(folder / name, held[sources[name]][name], sources[name])
-    dist.barrier()
+                chunks = _receive(held[sources[name]][name], sources[name])
+                try:
+                    _write(folder / name, chunks)
+                except OSError as error:
+                    failure = error
+                    deque(chunks, maxlen=0)  # The sender waits until all has been taken.
+    with together(f"A checkpoint file could not be copied to {folder} ({{}}). Make room there."):
+        if failure:
+            raise failure
 
 
 def _send(path: Path, target: int) -> None:
@@ -46,10 +55,14 @@ def _send(path: Path, target: int) -> None:
             dist.send(data.to(default_device()), target)
 
 
-def _receive(path: Path, size: int, source: int) -> None:
+def _receive(size: int, source: int) -> Iterator[memoryview]:
+    for start in range(0, size, CHUNK):
+        data = torch.empty(min(CHUNK, size - start), dtype=torch.int8, device=default_device())
+        dist.recv(data, source)
+        yield data.cpu().numpy().data
+
+
+def _write(path: Path, chunks: Iterator[memoryview]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as stream:
-        for start in range(0, size, CHUNK):
-            data = torch.empty(min(CHUNK, size - start), dtype=torch.int8, device=default_device())
-            dist.recv(data, source)
-            stream.write(data.cpu().numpy().data)
+        stream.writelines(chunks)

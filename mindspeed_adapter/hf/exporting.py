@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
+from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files, tokenizer
 from mindspeed_adapter.hf.families import read_config, read_origin, write_config
@@ -26,8 +27,9 @@ def export_model(
     """`like` names the model that the checkpoint came from, if it does not say so itself."""
     stored = open_checkpoint(checkpoint)
     arguments, origin = stored.arguments, read_origin(stored.arguments)
-    homes = [str(checkpoint / EXTRAS), str(checkpoint.parent / EXTRAS)]
-    homes = [home for home in homes if Path(home).is_dir()] + ([origin["name"]] if origin else [])
+    extras = (checkpoint if (checkpoint / TRACKER).exists() else checkpoint.parent) / EXTRAS
+    is_imported = extras.is_dir() and extras.with_name(TRACKER).exists()
+    homes = [str(extras)] * is_imported + ([origin["name"]] if origin else [])
     if like:
         source = Source(like)
         homes = [str(source.folder)]

@@ -60,6 +60,13 @@ class Places:
                     count = max(count, int(layer[1]) + 1)
                 self.by_name.setdefault(name, place)
             before += count
+        last = self.by_name.get("decoder.final_layernorm.weight")
+        if last and last.paths[0] != self._path(self.pp - 1, 0):
+            raise AdapterError(
+                f"The model in {folder} does not end on the last pipeline stage, as under "
+                "--schedules-method dualpipev, so its layers are in another order. Convert it with "
+                "MindSpeed-LLM."
+            )
 
     def pieces(self, name: str) -> list:
         """The tensor-parallel pieces of a tensor, with None for any that its file lacks."""

@@ -70,11 +70,8 @@ def differences(settings: Namespace, wanted: dict[str, Any]) -> list[str]:
     return [d for d, x in wanted.items() if (getattr(settings, d, x) or None) != (x or None)]
 
 
-def describe(arguments: dict[str, Any], fallback: dict[str, Any]) -> Namespace:
-    """A run's model in the tables' terms, one spelling for each meaning.
-
-    The arguments may be Megatron 0.12's. `fallback` supplies those that they lack.
-    """
+def in_todays_names(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Saved arguments, with what Megatron 0.12 and MindSpeed-LLM spelled otherwise added."""
     given = dict(arguments)
     for dest, older in OLDER_NAMES.items():
         if older in given:
@@ -87,6 +84,15 @@ def describe(arguments: dict[str, Any], fallback: dict[str, Any]) -> Namespace:
         given["position_embedding_type"] = "rope"
     if given.get("sliding_window") and not given.get("window_size"):
         given["window_size"] = (given["sliding_window"] - 1, 0)
+    return given
+
+
+def describe(arguments: dict[str, Any], fallback: dict[str, Any]) -> Namespace:
+    """A run's model in the tables' terms, one spelling for each meaning.
+
+    The arguments may be Megatron 0.12's. `fallback` supplies those that they lack.
+    """
+    given = in_todays_names(arguments)
     s = Namespace(**fallback | given)
 
     foreign = [spell(dest, given[dest]) for dest in FOREIGN if given.get(dest)]

@@ -34,6 +34,7 @@ COMPANIONS = (
     "tokenizer_config.json",
 )
 PROBE = "The 12 quick foxes,  naïve 狐狸:\n\tdef f(x): return x"
+RECORD_VERSION = 1
 
 
 @dataclass
@@ -85,6 +86,7 @@ def record(args: Namespace, tokenizer: Any) -> None:
         )
     path = args.tokenizer_model
     args.tokenizer_record = {
+        "version": RECORD_VERSION,
         "path": os.path.abspath(path) if path and os.path.exists(path) else path,
         "size": tokenizer.vocab_size,
         "eod": _token(tokenizer, "eod"),
@@ -102,6 +104,8 @@ def _token(tokenizer: Any, name: str) -> int | None:
 def find(arguments: dict[str, Any], homes: list[str], prefer_home: bool) -> Found:
     """The tokenizer that the run used or, failing that, the source model's."""
     noted = arguments.get("tokenizer_record") or {}
+    if noted and noted["version"] != RECORD_VERSION:
+        raise AdapterError("A newer mindspeed_adapter wrote this checkpoint. Upgrade to read it.")
     found = Found(home=next(filter(None, map(_folder, homes)), None), size=noted.get("size"))
     if noted:
         found.special_ids = {"bos_token_id": noted["bos"], "eos_token_id": noted["eod"]}

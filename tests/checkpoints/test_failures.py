@@ -188,7 +188,8 @@ def kill_before_operation(folder, moment):
     [
         (1, "--async-save", 2),
         pytest.param(2, "--async-save", 20, marks=pytest.mark.recipe),
-        pytest.param(1, "--ckpt-format torch", 20, marks=pytest.mark.recipe),
+        pytest.param(1, "--ckpt-format torch", 10, marks=pytest.mark.recipe),
+        pytest.param(1, "--ckpt-format torch_dist", 10, marks=pytest.mark.recipe),
     ],
 )
 def test_sigkill_at_any_moment_leaves_a_checkpoint(train, tmp_path, ranks, mode, moments):

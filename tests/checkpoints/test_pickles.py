@@ -48,3 +48,10 @@ def test_bad_files_are_refused_by_name(tmp_path):
         path.write_bytes(whole[:size])
         with pytest.raises(AdapterError, match=r"file\.pt is truncated"):
             load_rank_file(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_program_is_not_opened(tmp_path):
+    torch.jit.script(torch.nn.Identity()).save(tmp_path / "file.pt")
+    with pytest.raises(AdapterError, match="TorchScript"):
+        load_rank_file(tmp_path / "file.pt")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
-from tests.checkpoints.jobs import DISTRIBUTED
+from tests.checkpoints.jobs import DISTRIBUTED, entries
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +96,17 @@ def test_flags_that_cannot_save_are_refused_at_the_start(train, tmp_path):
     error = train.error(1, flags, tmp_path / "file/below")
     assert "--async-save cannot write --ckpt-format torch" in error
     assert "is not a writable folder" in error
+
+
+def test_a_run_that_starts_again_does_not_prune_a_later_checkpoint(train, saved, tmp_path):
+    folder = shutil.copytree(saved / "torch", tmp_path / "copy")
+    train(1, "--save-interval 1 --save-retain-interval 5 --exit-interval 1 --save", folder)
+    assert entries(folder) == ["iter_0000001", "iter_0000002"]
+
+
+def test_checkpoint_arguments_restore_a_dense_models_settings(train, tmp_path):
+    model = "--norm-epsilon 0.01 --window-size 3,0 --rope-scaling-type llama3"
+    model += " --rope-scaling-factor 4 --original-max-position-embeddings 8 --init-method-std 0.2"
+    whole = train(1, model, "--save-interval 2 --save", tmp_path)
+    resumed = train(1, "--use-checkpoint-args --ckpt-step 2 --load", tmp_path)
+    assert resumed.losses == {step: whole.losses[step] for step in (3, 4)}

@@ -252,3 +252,21 @@ def test_files_are_reopened_without_harm(source, tmp_path, monkeypatch):
     assert isinstance(stored.open_checkpoint(ckpt), stored.PerRank)
     assert command("export-hf", ckpt, tmp_path / "first") == 0
     assert_identical(tensors(round_trip(tmp_path / "first")), tensors(source))
+
+
+def test_a_model_that_ends_on_the_first_stage_is_refused(source, tmp_path, refusal):
+    first, last = sorted(save_rank_files(source, tmp_path / "ckpt", 1, 2).glob("*/mp_rank_*"))
+    states = [torch.load(rank / "model_optim_rng.pt", weights_only=False) for rank in (first, last)]
+    name = "decoder.final_layernorm.weight"
+    states[0]["model"][name] = states[1]["model"].pop(name)
+    for rank, state in zip((first, last), states, strict=True):
+        torch.save(state, rank / "model_optim_rng.pt")
+    assert "dualpipev" in refusal("export-hf", tmp_path / "ckpt", tmp_path / "out")
+
+
+def test_a_neighbouring_folder_is_not_taken_for_the_source(source, tmp_path):
+    (tmp_path / "huggingface").mkdir()
+    (tmp_path / "huggingface/generation_config.json").write_text('{"top_k": 4321}')
+    ckpt = save_rank_files(source, tmp_path / "ckpt", 1, 2)
+    assert command("export-hf", ckpt, tmp_path / "out") == 0
+    assert not any("4321" in path.read_text() for path in tmp_path.glob("out/gen*.json"))

@@ -200,3 +200,10 @@ def test_the_cache_is_reused_only_while_it_matches(parse, source, tmp_path, caps
     (cache / "iter_0000009").mkdir()
     assert "holds other files" in refresh()
     assert (cache / "iter_0000009").exists()
+
+
+def test_a_wrong_load_is_not_passed_over_for_the_model(source, tokenizer, tmp_path):
+    shutil.copytree(tokenizer, source, dirs_exist_ok=True)
+    for flags in (["--load", source], ["--finetune", "--load", tmp_path / "typo"]):
+        with pytest.raises(RankFailed, match="There is no checkpoint in"):
+            pretrain(1, LEARN, "--hf-model", source, flags)
