@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("context-parallel")
 
@@ -91,7 +91,7 @@ def check_algorithm(config: Any) -> Iterator[str]:
     if algo is not None and algo not in ALGORITHMS | REFUSED:
         yield f"{ALGO} {algo} is unknown. Use {', '.join(sorted(ALGORITHMS.keys() - REFUSED))}."
         return
-    if config.context_parallel_size < 2 or not WITHOUT_TE.holds():
+    if config.context_parallel_size < 2:
         return
     if algo in REFUSED:
         yield f"{ALGO} {algo} is not supported. {REFUSED[algo]} Use megatron_cp_algo."

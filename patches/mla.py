@@ -48,6 +48,11 @@ def check_mla(config: Any) -> Iterator[str]:
         yield "--qk-pos-emb-head-dim must be even, since RoPE rotates pairs of channels."
     if config.rotary_percent != 1:
         yield "MLA rotates --qk-pos-emb-head-dim channels. Remove --rotary-percent."
+    if config.qk_l2_norm:
+        yield "MLA has no L2 norm of queries and keys. Remove --qk-l2-norm."
+    # Megatron turns it on by itself unless the other biases are disabled.
+    if config.add_qkv_bias and not config.add_bias_linear:
+        yield "MLA's projections have no bias. Remove --add-qkv-bias."
     if config.rope_scaling_type == "llama3":
         yield "MLA has no Llama 3 RoPE scaling. Use --rope-scaling-type yarn."
     if config.cache_mla_latents and WITHOUT_TE.holds():

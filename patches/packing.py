@@ -112,6 +112,18 @@ def build_on_every_stage(original: Callable, self: Any, *args: Any, **kwargs: An
         self.is_built_on_rank = lambda: mpu.get_tensor_model_parallel_rank() == 0
 
 
+@feature.wrap(
+    "megatron.core.models.gpt.gpt_model:GPTModel._preprocess",
+    "Each forward pass reads the documents' offsets anew, since a script may reuse their buffer.",
+    retire="Megatron hands the layers offsets that are on the host.",
+)
+def read_offsets_again(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    from mindspeed_adapter.layers.token_layout import forget_offsets
+
+    forget_offsets()
+    return original(*args, **kwargs)
+
+
 def send_whole_packs(
     original: Callable, *, seq_length: int, micro_batch_size: int, **kwargs: Any
 ) -> Any:

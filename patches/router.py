@@ -89,6 +89,12 @@ def check_translations(args: Namespace) -> Iterator[str]:
             )
     if args.seq_aux and "seq_aux_loss" not in _balancing(args):
         yield f"--seq-aux does not combine with that {BALANCING}. List seq_aux_loss there instead."
+    if (
+        args.seq_aux
+        and not isinstance(args.moe_aux_loss_coeff, list)
+        and not args.moe_aux_loss_coeff
+    ):
+        yield "--seq-aux would have no effect. Add --moe-aux-loss-coeff."
 
 
 @feature.check_config

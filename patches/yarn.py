@@ -2,7 +2,8 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from mindspeed_adapter.patches.feature import Feature
 
@@ -88,6 +89,8 @@ def check_yarn(args: Namespace) -> Iterator[str]:
     else:
         is_yarn = args.position_embedding_type == "yarn" and not args.use_rotary_position_embeddings
     if not is_yarn:
+        if args.multi_latent_attention and args.rotary_seq_len_interpolation_factor:
+            yield "MLA does not read --rotary-seq-len-interpolation-factor. Remove the flag."
         # MLA's softmax scale follows the multipliers, even on plain RoPE.
         if idle := [n for n in given if SYNONYMS[n][2] or not args.multi_latent_attention]:
             yield f"{', '.join(idle)} would have no effect. Add --rope-scaling-type yarn."
@@ -113,3 +116,17 @@ def check_yarn(args: Namespace) -> Iterator[str]:
     }
     for name in filter(unread.get, unread):
         yield f"Megatron's YaRN cannot follow {name} in this model. Remove the flag."
+
+
+@feature.wrap(
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding:"
+    "YarnRotaryEmbedding._set_cos_sin_cache",
+    "At construction it splits a table of the original length, which CP need not divide.",
+    retire="Megatron fills that cache on first use.",
+)
+def leave_first_table_whole(
+    original: Callable, self: Any, seq_len: int, offset: int, dtype: Any, *args: Any, **kwargs: Any
+) -> None:
+    if not hasattr(self, "cos_cached"):
+        args, kwargs = (), {"packed_seq": True}
+    original(self, seq_len, offset, dtype, *args, **kwargs)

@@ -139,6 +139,8 @@ class LatentAttention(MultiLatentAttention):
         return query, torch.cat((k_plain, k_rotary), -1), value.contiguous()
 
     def _project(self, norm: Any, linear: Any, latent: Tensor) -> Tensor:
+        # With no norm to copy it, a slice would reach the all-gather, and HCCL refuses one.
+        latent = latent if self.config.qk_layernorm else latent.contiguous()
         if not self.config.recompute_norm:
             return linear(norm(latent))[0]
         discarded = DiscardedOutput()

@@ -42,6 +42,11 @@ def token_layout(length: int, group: Any, cu_seqlens: Tensor | None = None) -> T
 _layout = functools.lru_cache(64)(TokenLayout.of)
 
 
+def forget_offsets() -> None:
+    """A collective can refill a tensor without changing its version, so trust it for one pass."""
+    _ends.clear()
+
+
 def _on_host(cu_seqlens: Tensor) -> tuple[int, ...]:
     """Every layer asks, and only the first has to wait for the device."""
     version = None if cu_seqlens.is_inference() else cu_seqlens._version

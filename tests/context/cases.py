@@ -18,6 +18,17 @@ SELECTIVE = {
     "recompute_modules": ["core_attn", "mla_up_proj"],
 }
 UNFUSED = {"use_fused_rotary_pos_emb": False, "use_cp_send_recv_overlap": False}
+KIMI = dict.fromkeys(
+    [
+        "moe_grouped_gemm",
+        "gemm_gradient_accumulation_fusion",
+        "moe_alltoall_overlap_comm",
+        "mla_fa_without_pad",
+        "recompute_norm",
+        "recompute_activation_function",
+    ],
+    True,
+)
 # With CP2 alone, the other two ranks are a data-parallel replica.
 LAYOUTS = {"CP4": (4, 1), "CP2": (2, 1), "TP2 x CP2": (2, 2)}
 MLA, PREDICTING, BOTH = "MLA, experts", "GQA, predicting", "MLA, experts, predicting"
@@ -45,6 +56,10 @@ CASES |= {
     "per token, TP2": Case(Task(BOTH, True, per_token=True), 2, 2, 2),
     "selective recomputation": Case(Task(MLA, True), 4, 1, 2, ALGORITHMS["hybrid"] | SELECTIVE),
     "full recomputation": Case(Task(BOTH, True), 4, 1, 2, ALGORITHMS["hybrid"] | FULL),
+    **{
+        f"overlapped experts, {name}": Case(Task(BOTH, True), 2, 2, 2, ALGORITHMS[name] | KIMI)
+        for name in ("ring", "Ulysses")
+    },
     "packed window": Case(Task("window", True), 4),
     "learned positions": Case(Task("learned positions"), 4),
     "learned positions, packed": Case(Task("learned positions", True), 4),

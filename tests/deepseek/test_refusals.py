@@ -126,7 +126,7 @@ MEANINGS = {
         "moe_layer_freq": 1,
         "moe_shared_expert_intermediate_size": None,
     },
-    f"{MOE} --n-shared-experts 3 --seq-aux": {
+    f"{MOE} --n-shared-experts 3 --seq-aux --moe-aux-loss-coeff 1": {
         "moe_shared_expert_intermediate_size": 24,
         "moe_router_load_balancing_type": "seq_aux_loss",
     },
