@@ -1,7 +1,9 @@
 """Fused AdamW and gradient clipping."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
@@ -76,6 +78,26 @@ def load_without_grad(original: Callable, *args: Any, **kwargs: Any) -> None:
 
     with torch.no_grad():
         original(*args, **kwargs)
+
+
+@feature.wrap(
+    "megatron.core.optimizer.distrib_optimizer:"
+    "DistributedOptimizer.sharded_param_state_fully_reshardable",
+    "It gathers the buckets without their padding, and then cuts them at padded offsets. With "
+    "several buckets, it saves masters and moments shifted against their parameters.",
+    retire="Megatron cuts at the unpadded offsets.",
+)
+def cut_at_unpadded_offsets(original: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for buffer in self.buffers:
+            starts = accumulate((bucket.numel_unpadded for bucket in buffer.buckets), initial=0)
+            gaps = [b.offset - start for b, start in zip(buffer.buckets, starts, strict=False)]
+            unpadded = {
+                param: (start - gaps[bucket], end - gaps[bucket], bucket)
+                for param, (start, end, bucket) in buffer.param_index_map.items()
+            }
+            stack.enter_context(swapped(buffer, param_index_map=unpadded))
+        return original(self, *args, **kwargs)
 
 
 @feature.replace(

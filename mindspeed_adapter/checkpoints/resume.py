@@ -64,6 +64,11 @@ def check_common_state(state: dict[str, Any], path: str, args: Namespace) -> Non
             f"It was saved at {_layout(saved)} and this run has {_layout(args)}. To change the "
             f"layout, first resume under the old one and save with {RESHARDABLE}."
         )
+    elif _has_expert_optimizer(saved) != _has_expert_optimizer(args):
+        problem = (
+            "Experts have an optimizer of their own only with EP above 1 or their own TP size, "
+            "and that differs between the checkpoint and this run."
+        )
     elif is_flat and _uses_te(saved) != _uses_te(args):
         problem = f"{OTHER_ORDER} Save it with {RESHARDABLE}."
     elif is_flat or (args.use_distributed_optimizer and sharding is None):
@@ -78,6 +83,13 @@ def _has_fused_norms(keys: list[str]) -> bool:
 
 def _uses_te(args: Any) -> bool:
     return args.transformer_impl == "transformer_engine" and not getattr(args, "without_te", False)
+
+
+def _has_expert_optimizer(args: Any) -> bool:
+    if not getattr(args, "num_experts", None):
+        return False
+    has_own_tp = args.expert_tensor_parallel_size != args.tensor_model_parallel_size
+    return args.expert_model_parallel_size > 1 or has_own_tp
 
 
 def _layout(args: Any) -> str:

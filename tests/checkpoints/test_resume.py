@@ -80,9 +80,20 @@ def test_torch_format_resumes_under_another_dp(train, tmp_path):
     assert_continues(train(1, DISTRIBUTED, "--ckpt-step 2 --load", tmp_path).losses, whole.losses)
 
 
-@pytest.mark.parametrize(
-    "optimizer", [f"{DISTRIBUTED} {RESHARDABLE}", pytest.param("", marks=SLOW)]
-)
+# Small buckets, so that padding lies between them.
+BUCKETS = f"{DISTRIBUTED} {RESHARDABLE} --overlap-grad-reduce --ddp-bucket-size 3000"
+
+
+def test_optimizer_state_resumes_under_another_ep(train, tmp_path):
+    flags = f"{BUCKETS} --num-experts 4 --moe-token-dispatcher-type alltoall --global-batch-size 8"
+    flags += " --moe-grouped-gemm --expert-model-parallel-size"
+    whole = train(2, flags, 2, "--save", tmp_path, "--save-interval 2")
+    load = ["--load", tmp_path, "--ckpt-step", 2]
+    assert_continues(train(4, flags, 4, load).losses, whole.losses)
+    assert "--no-load-optim" in train.error(1, flags, 1, load)
+
+
+@pytest.mark.parametrize("optimizer", [BUCKETS, pytest.param("", marks=SLOW)])
 def test_resume_under_another_tp_and_pp(train, tmp_path, optimizer):
     flags = f"{optimizer} --padded-vocab-size 512"
     whole = train(2, flags, TP2, "--save", tmp_path, "--save-interval 2")
