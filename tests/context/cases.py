@@ -83,7 +83,7 @@ IN_LANE.append("packed, no CP")
 OBJECTIVE, LOPSIDED = "mindspeed_adapter.layers.objective", "all supervised tokens on one rank"
 FAULTS = {
     f"{OBJECTIVE}.over_whole_sequences": (lambda loss, *_: loss, LOPSIDED),
-    f"{OBJECTIVE}.whole_prediction_arguments": (lambda _: {}, f"{LOPSIDED}, per token"),
+    f"{OBJECTIVE}.whole_prediction_arguments": (lambda _: {}, "per token, TP2"),
     f"{OBJECTIVE}._local_samples": (lambda *_: None, "per token, TP2"),
     "mindspeed_adapter.layers.token_layout._on_host": (
         lambda _: (32, 64, 96),

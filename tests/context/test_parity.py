@@ -1,14 +1,49 @@
-"""The shared attention against the plain formula, and what it sends and when."""
+"""What four ranks measure: models against one rank, and the operator against the formula.
+
+It is one file, so that a parallel run of the suite starts those ranks once.
+"""
 
 from itertools import combinations
 
 import pytest
 import torch
 
+from tests.context.cases import CASES, FAULTS, IN_LANE
 from tests.context.operator_checks import LENGTH, SCHEMES, SHAPES, SIZE
 from tests.context.traffic import minimum
+from tests.support.parity import FP32
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+
+
+def assert_matches(errors):
+    assert all(error <= FP32[kind] for kind, (error, _) in errors.items()), errors
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_portable(portable, case):
+    for found in portable:
+        assert_matches(found[case][0])
+
+
+@pytest.mark.parametrize("case", IN_LANE)
+def test_npu_lane(lane, case):
+    for found in lane:
+        errors, kernels = found[case]
+        assert_matches(errors)
+        assert kernels["npu_fusion_attention"] == kernels["npu_fusion_attention_grad"] >= 2
+        assert not found["fallbacks"]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_gradient_is_seen(portable, fault):
+    assert max(found[fault]["gradient"][0] for found in portable) > 100 * FP32["gradient"]
+
+
+def test_recomputation_repeats_the_dropout(ranks):
+    for found in ranks:
+        by_dropout, by_recomputation = found["dropout"]
+        assert by_dropout > 1e-3 and by_recomputation < 1e-6
 
 
 @each_scheme
