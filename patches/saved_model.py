@@ -51,7 +51,7 @@ def restore_settings(original: Callable, args: Any, *more: Any, **kwargs: Any) -
         return result
     from mindspeed_adapter.hf.settings import in_todays_names
 
-    saved = in_todays_names(vars(result[1]))
+    saved = in_todays_names(dict(vars(result[1])))
     names = {*SETTINGS, *YARN, *(LLAMA3 if saved.get("rope_scaling_type") == "llama3" else ())}
     untyped = getattr(args, "unset_flags", names)  # A flag that was typed stands.
     if saved.get("rope_scaling_type") == "yarn":  # MindSpeed's: it leaves upstream's names unused.

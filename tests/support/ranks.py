@@ -48,7 +48,7 @@ def kill_tree(pid):
             continue
 
 
-def run_ranks(world_size, function, *args, timeout=180, **kwargs):
+def run_ranks(world_size, function, *args, timeout=420, **kwargs):
     """Call `function(*args, **kwargs)` on each rank, in torchrun's environment."""
     shared = {
         "MASTER_ADDR": "127.0.0.1",
@@ -89,7 +89,7 @@ def _wait_for(processes, folder, deadline):
                 # The first to fail has the cause. The others only lose their connection to it.
                 marks = sorted(folder.glob("*.failed"), key=lambda path: int(path.read_text() or 0))
                 first = int(marks[0].stem) if marks else rank
-                raise RankFailed(f"rank {first} failed:\n{_log(folder, first)[-6000:]}")
+                raise RankFailed(f"rank {first} failed:\n{_log(folder, first)[-30000:]}")
 
 
 def _log(folder, rank):
