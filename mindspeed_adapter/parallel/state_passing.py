@@ -1,0 +1,105 @@
+"""Mamba over a sequence whose contiguous slices lie on the ranks of a group.
+
+Only the convolution's halo and the scan's boundary states travel, whatever the length.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mindspeed_adapter.ops.causal_conv import causal_conv
+from mindspeed_adapter.ops.ssd import Scan
+
+
+def shared_conv(
+    x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor | None, group: dist.ProcessGroup
+) -> Tensor:
+    """This rank's rows of `causal_conv` over the whole sequence. x: [S / CP, B, C]."""
+    reach = weight.shape[1] - 1
+    if group.size() == 1 or not reach:
+        return causal_conv(x, weight, bias, positions)
+    tails = Gathering(x[-reach:], group)
+    out = causal_conv(x, weight, bias, positions)
+    # A slice may be shorter than the halo, which then spans several ranks.
+    halo = tails.wait()[: group.rank()].flatten(0, 1)[-reach:]
+    if positions is not None:
+        positions = F.pad(positions[:reach], (len(halo), 0))
+    head = causal_conv(torch.cat((halo, x[:reach])), weight, bias, positions)
+    out[:reach] = head[len(halo) :]
+    return out
+
+
+def shared_scan(scan: Scan, group: dist.ProcessGroup) -> Tensor:
+    """This rank's rows of the scan over the whole sequence, from the scan of its own slice."""
+    if group.size() == 1:
+        return scan.output(scan.local_output(), None)
+    boundaries = Gathering(torch.cat((scan.final.flatten(2), scan.decay.flatten(2)), 2), group)
+    local = scan.local_output()
+    earlier = boundaries.wait()[: group.rank()]
+    # An empty sum is the first rank's zero state. It also keeps that rank in the graph, so that
+    # it joins the others' collective in backward.
+    state = earlier[:1, ..., :-1].sum(0)
+    for each in earlier[1:]:
+        state = torch.addcmul(each[..., :-1], each[..., -1:], state)
+    return scan.output(local, state)
+
+
+class Gathering:
+    """An all-gather that runs until `wait`, which returns [ranks, ...].
+
+    Autograd visits later nodes first. So in backward the reduce-scatter starts at `wait`'s node,
+    and runs during the backward of whatever was computed in between.
+    """
+
+    def __init__(self, x: Tensor, group: dist.ProcessGroup) -> None:
+        self.flight = _Flight(group)
+        self.pending = _Start.apply(x, self.flight)
+
+    def wait(self) -> Tensor:
+        return _Wait.apply(self.pending, self.flight)
+
+
+class _Flight:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.running: list[tuple[Any, Tensor, Tensor]] = []
+
+    def start(self, collective: Any, source: Tensor, shape: tuple[int, ...]) -> None:
+        source, result = source.contiguous(), source.new_empty(shape)
+        work = collective(result.view(-1), source.view(-1), group=self.group, async_op=True)
+        self.running.append((work, source, result))
+
+    def finish(self) -> Tensor:
+        work, _, result = self.running.pop()
+        work.wait()
+        return result
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, flight: _Flight) -> Tensor:
+        ctx.flight = flight
+        flight.start(dist.all_gather_into_tensor, x, (flight.group.size(), *x.shape))
+        return x.new_empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.flight.finish(), None
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: Tensor, flight: _Flight) -> Tensor:
+        ctx.flight = flight
+        return flight.finish()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.flight.start(dist.reduce_scatter_tensor, grad, grad.shape[1:])
+        return grad.new_empty(0), None
