@@ -12,7 +12,17 @@ from mindspeed_adapter import platforms
 from mindspeed_adapter.cli.table import markdown_table
 from mindspeed_adapter.patches.megatron_import import megatron_version
 
-NAMES = ["dense", "lengths", "moe", "overlap", "optimizer", "context"]
+NAMES = [
+    "dense",
+    "lengths",
+    "moe",
+    "overlap",
+    "optimizer",
+    "context",
+    "mamba",
+    "mamba_lengths",
+    "lora",
+]
 
 
 def main() -> None:

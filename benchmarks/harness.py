@@ -33,16 +33,19 @@ class Trainer:
         """Clip, step, and clear the gradients."""
         raise NotImplementedError
 
+    def backward(self, text: torch.Tensor) -> None:
+        self.loss(text).backward()
+
     def text(self, length: int = LENGTH) -> torch.Tensor:
         return torch.randint(VOCAB, (1, length + 1)).to(default_device())
 
-    def step_seconds(self) -> float:
-        text, runtime = self.text(), platforms.current().runtime
+    def step_seconds(self, length: int = LENGTH) -> float:
+        text, runtime = self.text(length), platforms.current().runtime
         # On one CPU thread, the process's own time is the wall time less other programs' turns.
         clock = time.process_time if platforms.current().name == "cpu" else time.perf_counter
         runtime.synchronize()
         start = clock()
-        self.loss(text).backward()
+        self.backward(text)
         self.update()
         runtime.synchronize()
         return clock() - start
@@ -62,7 +65,7 @@ class TransformersTrainer(Trainer):
 
     def __init__(self) -> None:
         self.model = self.build_model().to(default_device())
-        parameters = self.model.parameters()
+        parameters = [each for each in self.model.parameters() if each.requires_grad]
         self.optimizer = torch.optim.AdamW(parameters, lr=LR, weight_decay=DECAY, fused=True)
 
     def build_model(self) -> torch.nn.Module:

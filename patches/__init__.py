@@ -39,7 +39,9 @@ FEATURE_MODULES = (
     "saved_model",
     "attention",
     "context_parallel",
+    "tuning",  # Before packing, which it may switch on.
     "packing",  # After attention, whose flags it reads, and rope, which it hands whole packs.
+    "mamba",
     "loss",
     "optimizer",
     "reuse_fp32",
@@ -48,6 +50,7 @@ FEATURE_MODULES = (
     "checkpoint_async",
     "checkpoint_load",
     "hf",  # After those, so that it decides first whether there is a checkpoint to load.
+    "lora",
 )
 
 

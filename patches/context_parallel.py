@@ -10,25 +10,26 @@ from mindspeed_adapter.patches.feature import Feature
 feature = Feature("context-parallel")
 
 ALGO, DEGREE, CP = "--context-parallel-algo", "--ulysses-degree-in-cp", "--context-parallel-size"
+MAMBA_ALGO = "mamba_cp_algo"
 # MindSpeed's names, and upstream's `cp_comm_type` for each.
 ALGORITHMS = {
     "megatron_cp_algo": "p2p",
     "ulysses_cp_algo": "a2a",
     "hybrid_cp_algo": "a2a+p2p",
     "kvallgather_cp_algo": "all_gather",
-    "mamba_cp_algo": "a2a",
+    MAMBA_ALGO: "a2a",
 }
 ADAPTIVE = "It schedules an S x S mask, and the adapter builds none."
 REFUSED = {
-    "mamba_cp_algo": "The adapter has no Mamba layers.",
     "adaptive_cp_algo": ADAPTIVE,
     "hybrid_adaptive_cp_algo": ADAPTIVE,
 }
 
 feature.flag(
     ALGO,
-    "`megatron_cp_algo` (ring, the default), `ulysses_cp_algo`, `hybrid_cp_algo` or "
-    "`kvallgather_cp_algo`. Transformer Engine's attention reads only `--cp-comm-type`.",
+    "`megatron_cp_algo` (ring, the default), `ulysses_cp_algo`, `hybrid_cp_algo`, "
+    "`kvallgather_cp_algo`, or `mamba_cp_algo` (Mamba's default). Transformer Engine's attention "
+    "reads only `--cp-comm-type`.",
     config="model",
     choices=list(ALGORITHMS | REFUSED),
 )
@@ -104,13 +105,13 @@ def check_algorithm(config: Any) -> Iterator[str]:
     if config.ulysses_degree_in_cp is not None and "a2a+p2p" not in kinds:
         yield f"{DEGREE} would have no effect. Add {ALGO} hybrid_cp_algo, or remove it."
     for kind in sorted(kinds):
-        if kind in ALGORITHMS.values():
-            yield from _check_degree(config, ulysses_degree(config, kind))
-        else:
+        if kind not in ALGORITHMS.values():
             yield f"--cp-comm-type {kind} is unknown. Use p2p, a2a, a2a+p2p or all_gather."
+        elif not (algo == MAMBA_ALGO and config.is_hybrid_model):  # It may have no attention.
+            yield from check_degree(config, ulysses_degree(config, kind))
 
 
-def _check_degree(config: Any, degree: int) -> Iterator[str]:
+def check_degree(config: Any, degree: int) -> Iterator[str]:
     cp, tp = config.context_parallel_size, config.tensor_model_parallel_size
     heads, levels = config.num_attention_heads, config.hierarchical_context_parallel_sizes
     fitting = [str(n) for n in range(1, cp + 1) if cp % n == 0 and heads % (n * tp) == 0]
@@ -120,10 +121,11 @@ def _check_degree(config: Any, degree: int) -> Iterator[str]:
     elif levels and config.ulysses_degree_in_cp not in (None, levels[0]):
         yield f"{DEGREE} and --hierarchical-context-parallel-sizes disagree. Pass only one."
     elif degree > 1 and heads % (degree * tp):
+        other = f"{ALGO} hybrid_cp_algo with {choices}"
         yield (
             f"--num-attention-heads {heads} does not divide among {degree} Ulysses ranks x {tp} "
-            f"tensor-parallel ranks. Use {_nearest(heads, degree * tp)} heads, or {ALGO} "
-            f"hybrid_cp_algo with {choices}."
+            f"tensor-parallel ranks. Use {_nearest(heads, degree * tp)} heads, or "
+            f"{'fewer ranks' if config.context_parallel_algo == MAMBA_ALGO else other}."
         )
 
 

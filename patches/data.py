@@ -50,8 +50,10 @@ def translate_tokenizer(args: Namespace) -> None:
 def check_data_files(args: Namespace) -> Iterator[str]:
     from megatron.training.utils import get_blend_and_blend_per_split
 
-    if args.mock_data or args.sft or args.dataloader_type == "external":
+    is_checked_elsewhere = args.sft or getattr(args, "is_instruction_dataset", False)
+    if args.mock_data or is_checked_elsewhere or args.dataloader_type == "external":
         return
+    pending = tuple(f"{prefix}_" for _, prefix in getattr(args, "raw_data", ()))
     try:
         blend, per_split = get_blend_and_blend_per_split(args)
     except OSError as error:
@@ -59,7 +61,7 @@ def check_data_files(args: Namespace) -> Iterator[str]:
         return
     for prefixes, _ in filter(None, [blend, *(per_split or ())]):
         # Other scripts read other formats, so a path that exists as it is given is theirs to judge.
-        for prefix in (p for p in prefixes if "://" not in p):
+        for prefix in (p for p in prefixes if "://" not in p and not p.startswith(pending)):
             if problem := _prefix_problem(prefix):
                 yield problem
 

@@ -19,7 +19,9 @@ EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
 
 # MindSpeed-LLM's specs, and the modules that stand for them. Its package is never imported.
 MINDSPEED = "mindspeed_llm.tasks.models.spec"
+MAMBA_SPEC = "mindspeed_adapter.specs.mamba_spec"
 SPECS = {
+    f"{MINDSPEED}.mamba_spec": MAMBA_SPEC,
     f"{MINDSPEED}.deepseek_spec": "mindspeed_adapter.specs.deepseek_spec",
 }
 
@@ -106,6 +108,7 @@ def _divides(args: Namespace, name: str, divisor: int, by: str) -> Iterator[str]
 def resolve_mindspeed_spec(args: Namespace) -> None:
     if args.spec and args.spec[0] in SPECS:
         args.spec = [SPECS[args.spec[0]], *args.spec[1:]]
+        args.has_mindspeed_spec = True
 
 
 @feature.check

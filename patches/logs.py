@@ -30,7 +30,7 @@ UNTRUE_OFF_CUDA = (r".*set the environment variable CUDA_DEVICE_MAX_CONNECTIONS"
 feature.flag("--logging-level", "At 10 or below, every argument is printed, not only those set.")
 
 
-def _drop_records(logger: str, start: str) -> None:
+def drop_records(logger: str, start: str) -> None:
     logging.getLogger(logger).addFilter(lambda record: not str(record.msg).startswith(start))
 
 
@@ -44,9 +44,9 @@ def drop_untrue_warnings() -> None:
     for message in UNTRUE + NOT_THE_USERS + (UNTRUE_OFF_CUDA if OFF_CUDA.holds() else ()):
         warnings.filterwarnings("ignore", message, module=r"megatron\.|torch\.distributed\.")
     if OFF_CUDA.holds():
-        _drop_records("torch.utils.cpp_extension", "No CUDA runtime is found")
+        drop_records("torch.utils.cpp_extension", "No CUDA runtime is found")
     if ON_CPU.holds():
-        _drop_records("megatron.core.tensor_parallel.random", "CPU RNG state changed")
+        drop_records("megatron.core.tensor_parallel.random", "CPU RNG state changed")
 
 
 @feature.wrap(

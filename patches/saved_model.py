@@ -23,6 +23,12 @@ SETTINGS = (
     "moe_router_dtype",
     "moe_shared_expert_gate",
     "norm_topk_prob",
+    "lora_alpha",
+    "lora_r",
+    "lora_target_modules",
+    "mamba_d_conv",
+    "mamba_expand",
+    "mamba_norm_epsilon",
 )
 YARN = (
     "rope_type",

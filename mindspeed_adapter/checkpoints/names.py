@@ -9,13 +9,19 @@ SPELLINGS = {
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
     "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
     "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
+    "mixer.in_proj.layer_norm_": "norm.",
 }
+# Mamba's convolution was a module in Megatron 0.12, and `torch_dist` still spells it so.
+CONVOLUTION = "mixer.conv1d."
 # Multi-token prediction: Megatron's stored name of its layer, and where MindSpeed-LLM keeps the
 # last norm of each depth and of the model.
 MOVED = {
     r"^(mtp\.layers\.\d+)\.transformer_layer\.": r"\1.mtp_model_layer.",
     r"^mtp\.final_layernorms\.(\d+)\.": r"mtp.layers.\1.final_layernorm.",
     r"^final_layernorm\.": "decoder.final_layernorm.",
+    # MindSpeed-LLM's LoRA is PEFT's.
+    r"\.base_layer\.": ".",
+    r"\.(lora_[AB])\.default\.weight$": r".\1",
 }
 
 
@@ -23,9 +29,14 @@ def local_name(key: str) -> str:
     """The name of a checkpoint's tensor in Megatron's local layers, and so in ours."""
     for theirs, ours in SPELLINGS.items():
         key = key.replace(theirs, ours)
+    key = key.replace(CONVOLUTION, "mixer.conv1d_")
     for theirs, ours in MOVED.items():
         key = re.sub(theirs, ours, key)
     return key
+
+
+def is_adapter(key: str) -> bool:
+    return ".lora_" in key
 
 
 def is_extra_state(key: str) -> bool:

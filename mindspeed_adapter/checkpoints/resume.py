@@ -11,7 +11,7 @@ from megatron.training import print_rank_0
 
 from mindspeed_adapter.checkpoints.experts import is_grouped
 from mindspeed_adapter.checkpoints.latent import has_fused_latents
-from mindspeed_adapter.checkpoints.names import local_name
+from mindspeed_adapter.checkpoints.names import CONVOLUTION, local_name
 from mindspeed_adapter.checkpoints.pickles import require_whole
 from mindspeed_adapter.checkpoints.weights import CHUNK
 from mindspeed_adapter.errors import AdapterError, raise_problems
@@ -36,6 +36,8 @@ def check_rank_file(state: dict[str, Any], path: str, args: Namespace, chunks: l
             problem = "It has no optimizer state."
         elif has_fused_latents(stored, args):
             problem = "Its optimizer state follows MindSpeed-LLM's fused MLA projections."
+        elif any(CONVOLUTION in key or ".default." in key for key in stored):
+            problem = "Its optimizer state follows MindSpeed-LLM's Mamba or LoRA modules."
         elif _has_fused_norms(stored) != _has_fused_norms(own):
             problem = OTHER_ORDER
         elif any(map(is_grouped, stored)) != any(map(is_grouped, own)):

@@ -15,7 +15,7 @@ COMMANDS = {
     "doctor": "report the platform, the versions and known conflicts",
     "selftest": "check each operator, and under torchrun the collectives, on this device",
     "patches": "list the patches, or check them against the installed Megatron",
-    "preprocess": "turn raw text into an indexed dataset",
+    "preprocess": "turn raw text or instructions into indexed datasets",
     "import-hf": "write a Hugging Face model as a Megatron checkpoint",
     "export-hf": "write a Megatron checkpoint as a Hugging Face model",
     "run": "run an unmodified Megatron script with the patches installed",

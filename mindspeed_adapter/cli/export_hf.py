@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "lacks from this model (default: the one that the run started from)",
     )
     parser.add_argument(
+        "--adapter", action="store_true", help="write a PEFT adapter, not LoRA's merged weights"
+    )
+    parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
         help="default: the source model's, or else the checkpoint's",
@@ -32,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mindspeed_adapter.hf.exporting import export_model
 
-    export_model(args.checkpoint, args.model, args.hf_model, args.dtype, args.max_shard_mb * 1e6)
+    options = (args.hf_model, args.dtype, args.max_shard_mb * 1e6, args.adapter)
+    export_model(args.checkpoint, args.model, *options)
     print(f"Wrote {args.model}.")
     return 0

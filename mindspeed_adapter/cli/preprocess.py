@@ -1,19 +1,13 @@
-"""`mindspeed-adapter preprocess`: raw text to Megatron's indexed datasets."""
+"""`mindspeed-adapter preprocess`: raw text or instructions to Megatron's indexed datasets."""
 
 import argparse
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
-from tqdm import tqdm
-
-from mindspeed_adapter.data.files import FORMATS, InputFile, find_files
-from mindspeed_adapter.data.pretraining import write_pretraining_data
-from mindspeed_adapter.data.rows import ReadOptions, Row, read_rows
-from mindspeed_adapter.data.tokenizer import load_tokenizer
+from mindspeed_adapter.data.options import RAW_FLAGS, positive
+from mindspeed_adapter.data.preparation import Preparation, note
 from mindspeed_adapter.errors import AdapterError
 
 # The other flags of Megatron's and MindSpeed-LLM's preprocess_data.py, under the reason for each.
@@ -26,7 +20,7 @@ NO_EFFECT = {
         "--make-vocab-size-divisible-by --pad-vocab-size-to --padded-vocab-size "
         "--no-pad-vocab-size --vocab-extra-ids"
     ),
-    "pretraining text has no template": "--chat-template",
+    "samples are packed by the same flag in training": "--pack --neat-pack",
 }
 REFUSED = {
     "split the text beforehand, and give each document as a list of sentences": (
@@ -35,35 +29,26 @@ REFUSED = {
     "set --workers to the number of free cores": (
         "--find-optimal-num-workers --workers-to-check --max-documents --performance-dir"
     ),
-    "it is for fine-tuning data, and this command prepares pretraining text": (
-        "--prompt-type --prompt-type-path --map-keys --pack --neat-pack --enable-thinking "
-        "--dataset-additional-keys --placeholder-token --reward-tokens"
+    "put the template in the tokenizer's folder, as chat_template.jinja": (
+        "--prompt-type-path --chat-template"
     ),
+    "it is for reward data": "--dataset-additional-keys --placeholder-token --reward-tokens",
     "prepare each dataset alone, and blend them with --data-path in training": (
         "--datasets --dataset-dir --mix-strategy --interleave-probs --merge-group-keys"
     ),
     "download the data, and name its files with --input": "--hf-datasets-params --script-data-dir",
-    "training joins documents into full sequences, so they are not padded": "--pad-to-multiple-of",
+    "padding is decided in training": "--pad-to-multiple-of",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("input").add_argument
+    add = parser.add_argument_group("data").add_argument
     add("--input", required=True, help="a file, a folder, or a quoted pattern")
-    add("--input-format", choices=sorted(set(FORMATS.values())), help="default: by extension")
-    add("--json-keys", nargs="+", default=["text"], help="columns to read (default: text)")
-    add("--encoding", type=_encoding, default="utf-8", help="default: utf-8")
-    add("--delimiter", type=_delimiter, help="CSV separator, or 'tab' (default: the header's)")
-    add("--no-quoting", action="store_true", help="quotes in CSV and TSV are ordinary text")
-    add("--max-samples", type=_positive, help="read only this many rows")
-    add("--handler-name", default="GeneralPretrainHandler", help="only GeneralPretrainHandler")
-
-    add = parser.add_argument_group("output").add_argument
-    add("--output-prefix", required=True, help="writes PREFIX_text_document.{bin,idx}")
-    add("--append-eod", action="store_true", help="end each document with the end-of-text token")
-    add("--seq-length", type=_positive, help="drop documents of this many tokens or more")
-    add("--workers", type=_positive, default=1, help="processes that tokenize (default: 1)")
-    add("--log-interval", type=_positive, help="also print a line every this many rows")
+    add("--output-prefix", required=True, help="writes PREFIX_*_document.{bin,idx}")
+    for flag, (text, parsing) in RAW_FLAGS.items():
+        add(flag, help=text, **parsing)
+    add("--seq-length", type=positive, help="cut samples to it; drop documents as long as it")
+    add("--log-interval", type=positive, help="also print a line every this many rows")
 
     _add_tokenizer_arguments(parser)
     for table, action in ((NO_EFFECT, _NoEffect), (REFUSED, _Refused)):
@@ -79,55 +64,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.handler_name not in ("", "GeneralPretrainHandler"):
-        raise AdapterError(
-            f"--handler-name {args.handler_name} is not supported: this command prepares "
-            "pretraining text (GeneralPretrainHandler). Choose its column with --json-keys."
-        )
-    files, left_out = find_files(args.input, args.input_format)
-    if len(files) + len(left_out) > 1:
-        counts = Counter(file.format for file in files)
-        _note(
-            "reading " + ", ".join(f"{count} {kind}" for kind, count in counts.items()) + " files"
-        )
-    for path in left_out:
-        _note(f"leaving out {path}: unknown extension")
+    job = Preparation(args.input, args.output_prefix, args)
+    if len(job.files) + len(job.left_out) > 1:
+        counts = Counter(file.format for file in job.files)
+        note("reading " + ", ".join(f"{count} {kind}" for kind, count in counts.items()) + " files")
 
     # Schedulers stop a job with SIGTERM. As an exception, it lets the partial files be removed.
     previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        _prepare(args, files)
+        print(job.refresh(args.seq_length, force=True, log_interval=args.log_interval))
     except KeyboardInterrupt:
-        _note("interrupted")
+        note("interrupted")
         return 128 + signal.SIGINT
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
-
-
-def _prepare(args: argparse.Namespace, files: list[InputFile]) -> None:
-    tokenizer = load_tokenizer(args)
-    columns = list(dict.fromkeys(args.json_keys))
-    options = ReadOptions(args.encoding, args.delimiter, quoted=not args.no_quoting)
-    with tqdm(
-        total=sum(file.path.stat().st_size for file in files),
-        desc="preprocess",
-        unit="B",
-        unit_scale=True,
-        mininterval=0.1 if sys.stderr.isatty() else 10,  # A log file keeps every redraw.
-    ) as bar:
-        rows = islice(read_rows(files, columns, options, bar.update), args.max_samples)
-        summaries = write_pretraining_data(
-            _logged(rows, args.log_interval),
-            tokenizer,
-            args.output_prefix,
-            columns,
-            append_eod=args.append_eod,
-            drop_length=args.seq_length,
-            workers=args.workers,
-        )
-    for summary in summaries:
-        print(summary)
 
 
 def _add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
@@ -153,41 +104,9 @@ def _add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
 
 class _NoEffect(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        _note(f"{flag} has no effect: {self.const}")
+        note(f"{flag} has no effect: {self.const}")
 
 
 class _Refused(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         raise AdapterError(f"{flag} is not supported: {self.const}.")
-
-
-def _logged(rows: Iterable[Row], interval: int | None) -> Iterator[Row]:
-    for count, row in enumerate(rows, start=1):
-        yield row
-        if interval and count % interval == 0:
-            _note(f"read {count:,} rows")
-
-
-def _note(message: str) -> None:
-    tqdm.write(f"preprocess: {message}", file=sys.stderr)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    return name
-
-
-def _delimiter(text: str) -> str:
-    text = "\t" if text in ("tab", r"\t") else text
-    if len(text) != 1 or text in '"\r\n':
-        raise argparse.ArgumentTypeError(f"expected one character or 'tab', not {text!r}")
-    return text

@@ -70,7 +70,7 @@ def _column_names(fields: list[str], columns: Sequence[str]) -> list[str]:
 
 
 def _check_header(header: list[str], columns: Sequence[str], place: str) -> None:
-    for column in columns:
+    for column in columns or filter(None, header):
         if column not in header:
             raise AdapterError(
                 f"{place}: no column {column!r}; found {header}. The first line must be the "

@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -35,7 +35,7 @@ def read_rows(
     columns: Sequence[str],
     options: ReadOptions,
     on_progress: Callable[[int], object] = lambda size: None,
-) -> Iterator[Row]:
+) -> Generator[Row]:
     """Stream the rows of `files`, each of which must have `columns`.
 
     With no `columns`, rows hold whatever the file has. `on_progress` is told of each further

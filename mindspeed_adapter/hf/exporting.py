@@ -1,6 +1,7 @@
 """Writing a Megatron checkpoint as a Hugging Face model, one shard at a time."""
 
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from tqdm import tqdm
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import files, tokenizer
+from mindspeed_adapter.hf import files, peft, tokenizer
+from mindspeed_adapter.hf.adapters import Merged
 from mindspeed_adapter.hf.families import read_config, read_origin, write_config
 from mindspeed_adapter.hf.importing import EXTRAS
 from mindspeed_adapter.hf.settings import describe, differences, spell
@@ -22,10 +24,15 @@ from mindspeed_adapter.hf.table import Weight
 
 
 def export_model(
-    checkpoint: Path, folder: Path, like: str | None, dtype: str | None, shard_bytes: float
+    checkpoint: Path,
+    folder: Path,
+    like: str | None,
+    dtype: str | None,
+    shard_bytes: float,
+    as_adapter: bool = False,
 ) -> None:
     """`like` names the model that the checkpoint came from, if it does not say so itself."""
-    stored = open_checkpoint(checkpoint)
+    stored: Any = open_checkpoint(checkpoint)
     arguments, origin = stored.arguments, read_origin(stored.arguments)
     extras = (checkpoint if (checkpoint / TRACKER).exists() else checkpoint.parent) / EXTRAS
     is_imported = extras.is_dir() and extras.with_name(TRACKER).exists()
@@ -40,14 +47,42 @@ def export_model(
     if isinstance(stored, PerRank):
         stored.find_tensors(settings)
     tokens = tokenizer.find(arguments, homes, prefer_home=bool(like))
-    settings.vocab_size = _vocabulary(stored, published, tokens)
+    has_adapters = bool(arguments.get("lora_target_modules"))
+    if has_adapters:
+        stored = Merged(stored, settings, like or origin.get("name"))
+    elif as_adapter:
+        raise AdapterError(f"{checkpoint} is not from a LoRA run. Remove --adapter.")
+    if as_adapter:  # No table of the vocabulary is adapted, so it needs no frozen weight.
+        settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
+    else:
+        if has_adapters:
+            stored.find_base()
+        settings.vocab_size = _vocabulary(stored, published, tokens)
+    if settings.is_hybrid_model:
+        _use_one_epsilon(settings)
     family, config = write_config(settings, tokens.special_ids | config)
     for dest in differences(settings, published):
         ours, theirs = spell(dest, getattr(settings, dest)), spell(dest, published[dest])
         print(f"The checkpoint has {ours}, where the source model had {theirs}.", file=sys.stderr)
     weights = list(family.weights(settings))
-    _check(stored, weights)
+    if has_adapters:
+        _check(stored.stored, [x for pair in stored.adapted(weights).values() for x in pair])
+    if not as_adapter:
+        _check(stored, weights)
+    report(
+        [
+            f"The checkpoint's tensor {name} has no place in a Hugging Face model."
+            for name in sorted(stored.extra(weights))
+        ]
+    )
+    if as_adapter:
+        with files.locked(folder), files.staged(folder, peft.CONFIG) as staging:
+            peft.write_adapter(stored, weights, staging, dtype)
+            tokenizer.write(tokens, staging)
+        return
 
+    if has_adapters and not origin.get("dtype"):  # Merged weights come in fp32.
+        origin = origin | {"dtype": str(arguments["params_dtype"]).removeprefix("torch.")}
     if dtype:
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
     with files.locked(folder), files.staged(folder, "config.json") as staging:
@@ -56,6 +91,17 @@ def export_model(
             config[entry] = origin.get("dtype") or written
         files.write_json(staging / "config.json", config)
         tokenizer.write(tokens, staging)
+
+
+def _use_one_epsilon(settings: Namespace) -> None:
+    if settings.mamba_norm_epsilon != settings.layernorm_epsilon:
+        print(
+            f"transformers' Mamba2 has one epsilon. The gated norms keep their "
+            f"{settings.mamba_norm_epsilon:g}, and the others take it in place of "
+            f"{settings.layernorm_epsilon:g}, so its logits differ slightly.",
+            file=sys.stderr,
+        )
+        settings.layernorm_epsilon = settings.mamba_norm_epsilon
 
 
 def _vocabulary(stored: Sharded | PerRank, published: dict, tokens: tokenizer.Found) -> int:
@@ -84,8 +130,6 @@ def _check(stored: Sharded | PerRank, weights: list[Weight]) -> None:
                 f"The tensor {weight.name} has the shape {list(shape)}, and the checkpoint's "
                 f"arguments give {list(weight.shape)}."
             )
-    for name in sorted(stored.extra(weights)):
-        problems.append(f"The checkpoint's tensor {name} has no place in a Hugging Face model.")
     report(problems)
 
 

@@ -1,12 +1,12 @@
 """From config.json to a family and its settings, and back."""
 
-import copy
+import json
 import math
 from argparse import Namespace
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import deepseek, fp8, llama, moe
+from mindspeed_adapter.hf import deepseek, fp8, llama, mamba, moe
 from mindspeed_adapter.hf.options import require
 from mindspeed_adapter.hf.settings import differences, spell
 from mindspeed_adapter.hf.table import Family
@@ -14,7 +14,7 @@ from mindspeed_adapter.hf.table import Family
 # A model that was trained from scratch is exported as the first of these that can express it.
 DENSE = (llama.LLAMA, llama.MISTRAL, llama.QWEN2, llama.QWEN3)
 WITH_EXPERTS = (moe.MIXTRAL, moe.QWEN3_MOE, moe.GLM4_MOE, deepseek.DEEPSEEK_V3)
-FAMILIES = {family.model_type: family for family in (*DENSE, *WITH_EXPERTS)}
+FAMILIES = {family.model_type: family for family in (*DENSE, *WITH_EXPERTS, mamba.MAMBA2)}
 RENAMED = {"kimi_k2": "deepseek_v3"}  # transformers knows only the second name.
 ORIGIN_VERSION = 1
 
@@ -61,7 +61,8 @@ def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
         )
     try:
         # transformers supplies each family's defaults, and edits what it is given.
-        settings = family.settings(AutoConfig.for_model(**copy.deepcopy(plain)))
+        decoded = json.loads(json.dumps(plain), object_hook=_special_float)
+        settings = family.settings(AutoConfig.for_model(**decoded))
     except AdapterError:
         raise
     except Exception as error:  # Its validators raise many types.
@@ -71,6 +72,11 @@ def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
         if value is None or (type(value) in (int, float) and not _is_in_range(dest, value)):
             raise AdapterError(f"{entry} cannot be {value}. Correct it.")
     return family, settings
+
+
+def _special_float(entries: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(entries["__float__"]) if "__float__" in entries else entries
 
 
 def _is_in_range(dest: str, value: float) -> bool:
@@ -84,7 +90,9 @@ def write_config(settings: Namespace, source: dict[str, Any]) -> tuple[Family, d
     """
     attempts, source = [], plain_config(source)
     candidates = list(DENSE)
-    if getattr(settings, "num_experts", None):
+    if getattr(settings, "is_hybrid_model", False):
+        candidates = [mamba.MAMBA2]
+    elif getattr(settings, "num_experts", None):
         is_latent = bool(settings.multi_latent_attention)
         candidates = [f for f in WITH_EXPERTS if f.fixed["multi_latent_attention"] == is_latent]
     for family in sorted(candidates, key=lambda f: f.model_type != source.get("model_type")):

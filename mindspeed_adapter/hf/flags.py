@@ -25,6 +25,8 @@ from mindspeed_adapter.patching.swap import swapped
 TUNABLE = {
     "attention_dropout",
     "layernorm_epsilon",
+    "mamba_chunk_size",
+    "mamba_norm_epsilon",
     "max_position_embeddings",
     "num_layers",
     "rope_scaling_type",

@@ -36,6 +36,7 @@ from mindspeed_adapter.hf.tokenizer import copy_generation_config, copy_tokenize
 EXTRAS = "huggingface"  # The source's config and tokenizer, for an export when it is gone.
 STAMP = "converted_from.json"
 STAMP_VERSION = 1
+LINEARS = ("linear_", "eh_proj", "in_proj", "out_proj")
 # What Megatron compares with a run's arguments, or takes from a checkpoint, beside the model.
 RUN_ARGUMENTS = {
     "add_position_embedding": True,
@@ -106,16 +107,20 @@ def _sizes(folder: Path) -> dict[str, int]:
 def _write(source: Source, settings: Namespace, weights: list[Weight], folder: Path) -> None:
     arguments = {**vars(settings), **source.family.defaults, **RUN_ARGUMENTS}
     arguments["hf_origin"] = source.origin()
+    if arguments["is_hybrid_model"]:  # Megatron takes a checkpoint with no pattern for a GPT's.
+        arguments["hybrid_layer_pattern"] = "M" * settings.num_layers
+        arguments["num_attention_heads"] = settings.mamba_num_heads  # As a run fills it in.
     common = {"args": Namespace(**arguments), "checkpoint_version": 3.0, "iteration": 0}
     objects: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: common}
     for weight in weights:
         module = weight.key.removesuffix(".weight")
-        if module.rpartition(".")[2].startswith(
-            ("linear_", "eh_proj")
-        ):  # Each asks for its FP8 record.
+        if module.rpartition(".")[2].startswith(LINEARS):  # Each asks for its FP8 record.
             count = weight.stack[2] if weight.stack else (1,)
             record = ShardedObject(f"{module}._extra_state", None, count, weight.index or (0,))
             objects[record.unique_key] = None
+    if settings.is_hybrid_model:  # Unlike the GPT model, it keeps its output layer's record.
+        objects[ShardedObject("output_layer._extra_state", None, (1,), (0,)).unique_key] = None
+    weights = [piece for weight in weights for piece in weight.pieces()]
     # With one file for all, torch would keep every tensor until the last is written.
     writer = dcp.FileSystemWriter(
         folder / "release", single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0

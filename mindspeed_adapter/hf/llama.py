@@ -108,6 +108,7 @@ LLAMA = Family(
             (
                 "apply_residual_connection_post_layernorm",
                 "attention_output_gate",
+                "is_hybrid_model",
                 "layernorm_zero_centered_gamma",
                 "multi_latent_attention",
                 "qk_l2_norm",

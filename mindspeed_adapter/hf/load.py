@@ -63,7 +63,8 @@ def load_weights(chunks: list, args: Namespace) -> None:
 class _Loader:
     def __init__(self, source: Source, settings: Namespace) -> None:
         self.source = source
-        self.weights = {(weight.key, weight.index): weight for weight in source.open(settings)}
+        pieces = (piece for weight in source.open(settings) for piece in weight.pieces())
+        self.weights = {(piece.key, piece.index): piece for piece in pieces}
         self.loaded: set[str] = set()
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf import mamba
 from mindspeed_adapter.hf.moe_settings import describe_experts, describe_latent_rope
 
 FLAG_NAMES = {
@@ -103,12 +104,16 @@ def describe(arguments: dict[str, Any], fallback: dict[str, Any]) -> Namespace:
     has_experts = bool(getattr(s, "num_experts", None))
     if has_experts and not getattr(s, "ffn_hidden_size", None):  # Mixtral has no dense layers.
         s.ffn_hidden_size = getattr(s, "moe_ffn_hidden_size", None)
-    required = REQUIRED + REQUIRED_OF_EXPERTS * has_experts
+    s.is_hybrid_model = mamba.is_mamba(vars(s))
+    required = mamba.REQUIRED if s.is_hybrid_model else REQUIRED + REQUIRED_OF_EXPERTS * has_experts
     if missing := [dest for dest in required if getattr(s, dest, None) is None]:
         raise AdapterError(
             f"The checkpoint does not record {', '.join(missing)}. Name the model that it came "
             "from with --hf-model."
         )
+    if s.is_hybrid_model:
+        mamba.describe_mamba(s)
+        return s
     if has_experts:
         describe_experts(s)
     is_latent = has_experts and s.multi_latent_attention

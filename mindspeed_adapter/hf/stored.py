@@ -65,15 +65,23 @@ class Sharded:
         }
 
     def extra(self, weights: list[Weight]) -> set[str]:
-        return set(self.tensors) - {weight.key for weight in weights}
+        return set(self.tensors) - {piece.key for weight in weights for piece in weight.pieces()}
 
     def shape(self, weight: Weight) -> Shape | None:
+        if weight.sections:
+            shapes = [self.shape(piece) for piece in weight.pieces()]
+            wrong = (
+                x for x, piece in zip(shapes, weight.pieces(), strict=True) if x != piece.shape
+            )
+            return next(wrong, weight.shape)
         if weight.key not in self.tensors:
             return None
         size, stacked = tuple(self.tensors[weight.key].size), len(weight.index)
         return size if weight.stack and size[:stacked] != weight.stack[2] else size[stacked:]
 
     def read(self, weight: Weight) -> Tensor:
+        if weight.sections:
+            return torch.cat([self.read(piece) for piece in weight.pieces()])
         entry = self.tensors[weight.key]
         sizes = torch.Size((1,) * len(weight.index) + weight.shape)
         box = ChunkStorageMetadata(torch.Size(weight.index + (0,) * len(weight.shape)), sizes)

@@ -7,6 +7,7 @@ arguments, and "stored" is a whole tensor as a `torch_dist` checkpoint holds it.
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +25,8 @@ class Weight:
     cut: int | None = None  # The axis that tensor parallelism divides.
     groups: int = 1  # Each part is this many runs of rows, and the parts take turns.
     blocks: tuple[int, ...] = ()  # Row counts that tensor parallelism divides one by one.
+    sections: tuple[str, ...] = ()  # `torch_dist` stores each block apart, under these suffixes.
+    first_row: int = 0  # Of a section, in its published tensor.
     is_padded: bool = False  # Megatron may hold more rows: the padding of the vocabulary.
     twin: str | None = None  # A second published name of a tied tensor.
     copies: tuple[str, ...] = ()  # Published names that repeat it: written, but never read.
@@ -50,6 +53,18 @@ class Weight:
         parts = {f"{theirs}.{name}" if theirs else name: x for name, x in self.parts.items()}
         return replace(self, name=f"{ours}.{self.name}", parts=parts, stack=stack)
 
+    def pieces(self) -> list["Weight"]:
+        """What `torch_dist` stores for it: itself, or its sections."""
+        if not self.sections:
+            return [self]
+        published, pieces = next(iter(self.parts)), []
+        starts = accumulate(self.blocks, initial=0)
+        for suffix, rows, start in zip(self.sections, self.blocks, starts, strict=False):
+            stack = self.stack and (f"{self.key}.{suffix}", *self.stack[1:])
+            parts = {published: (rows, *self.shape[1:])}
+            pieces.append(Weight(f"{self.name}.{suffix}", parts, first_row=start, stack=stack))
+        return pieces
+
     def fits(self, shape: Shape) -> bool:
         """Whether Megatron's whole tensor may have this shape."""
         if self.is_padded:
@@ -64,7 +79,8 @@ class Weight:
         for group in range(self.groups):
             for name, shape in self.parts.items():
                 count = shape[0] // self.groups
-                low, high, shift = max(start, at), min(stop, at + count), group * count - at
+                low, high = max(start, at), min(stop, at + count)
+                shift = self.first_row + group * count - at
                 if low < high:
                     box = (slice(low + shift, high + shift), *columns)
                     target[low - start : high - start].copy_(read(name, box))

@@ -13,7 +13,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 
-from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups
+from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
 
 
 class GroupedExperts(SequentialMLP):
@@ -67,33 +67,35 @@ class GroupedExperts(SequentialMLP):
 class _Linears(torch.nn.Module):
     """One linear layer of several experts."""
 
-    def __init__(
-        self, lent: Sequence[tuple], groups: Groups, accumulate: bool, defer: bool
-    ) -> None:
+    def __init__(self, lent: Sequence[Any], groups: Groups, accumulate: bool, defer: bool) -> None:
         super().__init__()
-        weights, self.biases = zip(*lent, strict=True)
-        self.counts = groups.counts
+        weights, self.biases = zip(*((each.weight, each.bias) for each in lent), strict=True)
+        self.groups, self.lent = groups, tuple(lent)
         self.make = partial(GroupedMatmul, weights, groups, accumulate)
         self.product = self.make() if defer else None
         self.bias_scale: Tensor | float = 1.0
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         out = (self.product or self.make())(x)
+        if hasattr(self.lent[0], "lora_A"):
+            A, B = zip(*(each.factors() for each in self.lent), strict=True)
+            low = grouped_matmul(x, A, self.groups) * self.lent[0].lora_scale
+            out = out + grouped_matmul(low, B, self.groups)
         if self.biases[0] is not None:
             # In fp32, since backward sums over an expert's rows in this dtype.
             biases = torch.stack(self.biases).float()
-            biases = biases.repeat_interleave(self.counts, 0, output_size=len(x))
+            biases = biases.repeat_interleave(self.groups.counts, 0, output_size=len(x))
             out = (out + biases * self.bias_scale).to(out.dtype)
         return out, None
 
 
 class _Lending:
-    """A linear layer that, called with no input, returns its weight and bias."""
+    """A linear layer that, called with no input, returns itself."""
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return self.weight, self.bias
+        return self
 
 
 class ExpertColumnLinear(_Lending, ColumnParallelLinear):

@@ -26,7 +26,10 @@ class ReplicatedLinear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         """x: [..., input_size]. Returns the output and no bias, as Megatron's linears do."""
-        return F.linear(x, self.weight), None
+        return self._forward_impl(x, self.weight), None
+
+    def _forward_impl(self, input: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(input, weight)
 
     def get_extra_state(self) -> None:
         """Transformer Engine looks for this entry in a checkpoint."""

@@ -76,6 +76,20 @@ def _positions(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
         return layout.positions([rank]).to(device)
 
 
+def positions_in_documents(
+    tokens: int, cu_seqlens: Tensor, group: Any, device: torch.device
+) -> Tensor:
+    """How far into its document each of a rank's `tokens` lies."""
+    layout = token_layout(tokens * get_pg_size(group), group, cu_seqlens)
+    return _positions_in_documents(layout, get_pg_rank(group), device)
+
+
+@functools.lru_cache(64)
+def _positions_in_documents(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return layout.positions_in_documents(rank).to(device)
+
+
 def shard_batch(batch: dict[str, Any], group: Any) -> dict[str, Any]:
     """Keep this rank's tokens of each [B, S] entry. Offsets, a row to a sample, stay whole."""
     offsets = batch.get("cu_seqlens_padded")

@@ -37,7 +37,9 @@ def linear_cross_entropy(
     Returns [...] in fp32. The gradient of `hidden` is this rank's share: the caller sums it.
     """
     flat = hidden.reshape(-1, hidden.shape[-1])
-    return _FromHidden.apply(flat, weight, labels.reshape(-1), chunk, group).view(labels.shape)
+    is_frozen = torch.is_grad_enabled() and hidden.requires_grad and not weight.requires_grad
+    function = _ThroughFrozen if is_frozen else _FromHidden
+    return function.apply(flat, weight, labels.reshape(-1), chunk, group).view(labels.shape)
 
 
 def _localise(labels: Tensor, width: int, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
@@ -108,3 +110,33 @@ class _FromHidden(torch.autograd.Function):
             elif total is not None:
                 total.add_(grad_logits.T @ h)
         return grad_hidden, None if total is None else total.to(weight.dtype), None, None, None
+
+
+class _ThroughFrozen(torch.autograd.Function):
+    """With no weight gradient, a token's gradient is a multiple of a row that forward can compute.
+
+    So the logits are neither kept nor made twice.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int, group: Any
+    ) -> Tensor:
+        target, is_here = _localise(labels, len(weight), group)
+        found = []
+        for h, t in zip(hidden.split(chunk), target.split(chunk), strict=True):
+            loss, picked = slice_loss(logits := h @ weight.T, t)
+            ones = torch.ones_like(loss)
+            found.append((loss, picked, slice_gradient(logits, t, ones, ones) @ weight))
+        loss, picked, rows = map(torch.cat, zip(*found, strict=True))
+        loss, share = _join(loss, picked, is_here, group)
+        ctx.save_for_backward(rows, weight, target, is_here, share)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        rows, weight, target, is_here, share = ctx.saved_tensors
+        spread, pull = (each[:, None] for each in _weights(grad, share, is_here))
+        grad_hidden = (rows * spread).addcmul_(weight[target], spread - pull)
+        return grad_hidden.to(rows.dtype), None, None, None, None

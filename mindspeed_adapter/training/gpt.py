@@ -1,6 +1,6 @@
-"""GPT pretraining: the step and the loss that Megatron's loop calls."""
+"""The launchers' step and loss, which Megatron's loop calls."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,31 +14,40 @@ from megatron.training import get_args, get_timers, pretrain
 from megatron.training.argument_utils import (
     core_transformer_config_from_args,
     gpt_config_from_args,
+    hybrid_config_from_args,
     pretrain_cfg_container_from_args,
 )
 from megatron.training.arguments import parse_and_validate_args
 from torch import Tensor
 
-from mindspeed_adapter.training.text import (
-    build_datasets,
-    check_launcher_flags,
-    documents,
-    next_batch,
-)
+from mindspeed_adapter.training import instructions, text
 
 # --check-for-spiky-loss flags a loss this many times the largest so far, as upstream does.
 SPIKE = 10
 
 
-def main() -> None:
-    args = parse_and_validate_args(args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
-    check_launcher_flags(args)
-    train(args, build_datasets)
+def main(**defaults: Any) -> None:
+    """The launchers differ only in `defaults` for some flags."""
+
+    def with_defaults(parser: ArgumentParser) -> ArgumentParser:
+        parser.set_defaults(**defaults)
+        return parser
+
+    args = parse_and_validate_args(
+        with_defaults, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}
+    )
+    text.check_launcher_flags(args)
+    train(args, (instructions if text.is_tuning(args) else text).build_datasets)
+
+
+pretrain_mamba = partial(main, is_hybrid_model=True)
+posttrain = partial(main, stage="sft")
 
 
 def train(args: Namespace, datasets: Callable) -> None:
-    """Run Megatron's loop on a GPT model."""
-    config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    """Run Megatron's loop on a GPT model, or on a hybrid one if there is a layer pattern."""
+    describe = hybrid_config_from_args if args.hybrid_layer_pattern else gpt_config_from_args
+    config = pretrain_cfg_container_from_args(args, describe(args))
     pretrain(
         config,
         datasets,
@@ -51,14 +60,15 @@ def train(args: Namespace, datasets: Callable) -> None:
 def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tensor, Callable]:
     timer = get_timers()("batch-generator", log_level=2)
     timer.start()
-    batch = next_batch(samples, get_attr_wrapped_model(model, "vp_stage"), model.training)
+    data = instructions if text.is_tuning(get_args()) else text
+    batch = data.next_batch(samples, get_attr_wrapped_model(model, "vp_stage"), model.training)
     timer.stop()
     inputs = (batch.get(name) for name in ("tokens", "position_ids", "attention_mask"))
     output = model(
         *inputs,
         labels=batch.get("labels"),
         loss_mask=batch.get("loss_mask"),
-        packed_seq_params=documents(batch),
+        packed_seq_params=text.documents(batch),
     )
     return output, lambda losses: masked_loss(batch["loss_mask"], losses)
 
@@ -73,7 +83,8 @@ def masked_loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str,
     if args.check_for_spiky_loss:
         is_spike = partial(reruns.is_unexpectedly_large, threshold=SPIKE, context="loss")
         reruns.validate_result(loss, is_spike, "the loss has a spike", fatal=False)
-    return loss, count.int(), {"lm loss": torch.stack((loss.detach(), count))}
+    # The log divides by the count, which is 0 if a whole step is masked.
+    return loss, count.int(), {"lm loss": torch.stack((loss.detach(), count.clamp(min=1e-9)))}
 
 
 def embedding_ranks(pipeline: list[int]) -> list[Any]:

@@ -43,6 +43,10 @@ UPSTREAM_ONLY = (
 )
 
 
+def is_tuning(args: Namespace) -> bool:
+    return getattr(args, "is_instruction_dataset", False)
+
+
 def check_launcher_flags(args: Namespace) -> None:
     """Refuse what this launcher cannot train on."""
     problems = [
@@ -55,11 +59,13 @@ def check_launcher_flags(args: Namespace) -> None:
     blends = [each for each in (blend, *(per_split or ())) if each]
     if not blends and not args.mock_data:
         problems.append("There is no data. Pass --data-path, or --mock-data.")
+    is_text = not is_tuning(args) and not getattr(args, "raw_data", None)
     problems += [
-        f"The data path {path} is not an indexed dataset. Run `mindspeed-adapter preprocess` on it."
+        f"The data path {path} is not an indexed dataset. Run `mindspeed-adapter preprocess` on "
+        "it, or pass --output-prefix."
         for paths, _ in blends
         for path in paths
-        if os.path.exists(path) and not os.path.exists(f"{path}.idx")
+        if os.path.exists(path) and not os.path.exists(f"{path}.idx") and is_text
     ]
     has_peers = "MASTER_ADDR" in os.environ or torch.distributed.is_initialized()
     if not has_peers and not args.fake_process_group:
@@ -106,7 +112,7 @@ def _reads(vp_stage: int | None) -> bool:
     return mpu.get_tensor_model_parallel_rank() == 0 and _needs_data(vp_stage)
 
 
-def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, torch.Tensor]:
+def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, Any]:
     """The next micro-batch, on the device. It is empty on a stage that needs no data.
 
     One rank of each tensor-parallel group reads it, and broadcasts it to the others. Each
@@ -129,7 +135,7 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
         layout["cu_seqlens"] = ((size, args.seq_length + 1), torch.int32)
     if _reads(vp_stage):
         sample = next(samples)
-        _check_ids(sample, args.padded_vocab_size)
+        check_ids(sample, args.padded_vocab_size)
         batch = {name: sample[name].to(device, non_blocking=True) for name in layout}
     else:
         batch = {name: torch.empty(s, dtype=d, device=device) for name, (s, d) in layout.items()}
@@ -137,13 +143,22 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     if group.size() > 1:
         for tensor in batch.values():
             torch.distributed.broadcast(tensor, group=group, group_src=0)
+    return own_part(batch, counts=is_training and not vp_stage)
+
+
+def own_part(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
+    """This context-parallel rank's tokens. With `counts`, they enter the logged throughput."""
+    size, length = batch["tokens"].shape
     batch = flatten_batch_for_packed_sequences(batch)
-    if "cu_seqlens" in batch and is_training and not vp_stage:  # Once, for the logged throughput.
+    if counts and "cu_seqlens" in batch:
         update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
-    return get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
+    elif counts and getattr(get_args(), "no_pad_to_seq_lengths", False):
+        update_seqlen_stats_from_cu_seqlens(torch.arange(size + 1) * length)
+    batch = get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
+    return batch | {"sample_length": length}
 
 
-def _check_ids(sample: dict[str, torch.Tensor], rows: int) -> None:
+def check_ids(sample: dict[str, torch.Tensor], rows: int) -> None:
     """Under tensor parallelism an id past the vocabulary would train as a row of zeros."""
     largest = int(torch.maximum(sample["tokens"], sample["labels"]).max())  # Still on the host.
     if largest >= rows:
@@ -153,11 +168,11 @@ def _check_ids(sample: dict[str, torch.Tensor], rows: int) -> None:
         )
 
 
-def documents(batch: dict[str, torch.Tensor]) -> PackedSeqParams | None:
+def documents(batch: dict[str, Any]) -> PackedSeqParams | None:
     """What the model must know of a packed batch."""
     if "cu_seqlens" not in batch:
         return None
-    offsets, length = batch["cu_seqlens"][0], get_args().seq_length
+    offsets = batch["cu_seqlens"][0]
     longest = int(offsets.diff().max())
     return PackedSeqParams(
         "thd",
@@ -165,5 +180,5 @@ def documents(batch: dict[str, torch.Tensor]) -> PackedSeqParams | None:
         offsets,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
-        tokens_per_sample=length,
+        tokens_per_sample=batch["sample_length"],
     )

@@ -1,35 +1,17 @@
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.checkpoints.jobs import entries, tracker
-from tests.support.ranks import free_port, kill_tree
-from tests.support.training import ROOT, losses
+from tests.support.recipes import run_recipe
+from tests.support.training import losses
 
 
 @pytest.mark.recipe
 @pytest.mark.timeout(1200)
 def test_the_four_runs_of_the_recipe(corpus, tmp_path):
-    environ = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "DATA": str(corpus / "text_text_document"),
-        "TOKENIZER_MODEL": str(corpus / "tokenizer.model"),
-        "SAVE_DIR": str(tmp_path),
-        "MASTER_PORT": str(free_port()),
-        "SMALL": "1",
-    }
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([ROOT / "examples/checkpoint.sh"], env=environ, **pipes) as script:
-        try:
-            log, _ = script.communicate()
-        finally:
-            if script.poll() is None:
-                kill_tree(script.pid)
-    assert script.returncode == 0, log[-6000:]
+    variables = {"DATA": corpus / "text_text_document", "SAVE_DIR": tmp_path}
+    log = run_recipe("checkpoint.sh", variables | {"TOKENIZER_MODEL": corpus / "tokenizer.model"})
 
     saved, loaded, background, resumed = re.split(r"(?m)^Run \d: ", log)[1:]
     steps = [list(losses(run)) for run in (saved, loaded, background, resumed)]

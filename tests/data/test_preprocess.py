@@ -13,7 +13,7 @@ from tests.support.tokenizers import sample_text
 
 EOD = 1
 NUMBERS = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "100000"]
-OUTPUT = ["data_text_document.bin", "data_text_document.idx"]
+OUTPUT = ["data.prepared", "data_text_document.bin", "data_text_document.idx"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -81,7 +81,7 @@ def test_the_manual_lists_every_unused_flag():
     ("rows", "flags", "message"),
     [
         (["a"], ["--split-sentences"], "--split-sentences is not supported"),
-        (["a"], ["--handler-name", "AlpacaStyleInstructionHandler"], "is not supported"),
+        (["a"], ["--handler-name", "AlpacaStyleInstructionHandler"], "no chat template"),
         (["a", 7], [], "line 2, column 'text': expected text, not int 7"),
         (["a"] * 200 + ["\ud83d"], ["--workers", 2], "line 201, column 'text'"),
         ([{"body": "a"}], [], "no column 'text'; found ['body']"),

@@ -5,14 +5,13 @@ import math
 import os
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from mindspeed_adapter import cli
 from tests.checkpoints.jobs import tracker
-from tests.support.ranks import RankFailed, free_port, kill_tree
+from tests.support.ranks import RankFailed
+from tests.support.recipes import run_recipe
 from tests.support.tokenizers import train_hf_tokenizer
 from tests.support.training import ROOT, losses, pretrain, words
 
@@ -45,7 +44,6 @@ def environ(corpus, tmp_path, monkeypatch):
         "DATA": str(tmp_path / "text_text_document"),
         "HF_DIR": str(folder),
         "SAVE_DIR": str(tmp_path / "saved"),
-        "MASTER_PORT": str(free_port()),
         "SMALL": "1",
     }
 
@@ -73,15 +71,7 @@ def test_the_tokenizers_code_is_refused_at_start_up(flags, tmp_path):
 def test_it_trains_saves_and_resumes_under_another_ep(environ, flags, tmp_path):
     # At the recipe's own rate, six steps would leave no trace for a lost weight to spoil.
     more = words(TRUST, VOCABULARY, "--lr 3e-3 --save-interval 4")
-    environ["PATH"] = f"{Path(sys.executable).parent}:{environ['PATH']}"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([SCRIPT, *more], env=environ, **pipes) as script:
-        try:
-            log, _ = script.communicate()
-        finally:
-            if script.poll() is None:
-                kill_tree(script.pid)
-    assert script.returncode == 0, log[-6000:]
+    log = run_recipe(SCRIPT.name, environ, more)
     assert (tmp_path / "ran").exists()
     assert tracker(tmp_path / "saved") == "6"
     first = losses(log)

@@ -139,8 +139,9 @@ def batches():
             "--overlap-grad-reduce --overlap-param-gather --loss-chunk-size 8 "
             "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
         ),
+        (1, "--bf16 --hybrid-layer-pattern M*- --mamba-head-dim 8 --mamba-chunk-size 6"),
     ],
-    ids=["fp16 with dropout", "bf16, TP2 x DP2"],
+    ids=["fp16 with dropout", "bf16, TP2 x DP2", "a Mamba hybrid"],
 )
 def test_megatrons_whole_loop_runs_on_the_npu(world_size, flags):
     from megatron.core.optimizer.optimizer import MixedPrecisionOptimizer

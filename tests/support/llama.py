@@ -55,8 +55,7 @@ def to_megatron(tensors):
     return renamed
 
 
-@functools.cache
-def reference(tied=False, scaled=False):
+def build(tied=False, scaled=False):
     rope = {"rope_type": "llama3", **SCALING} if scaled else {"rope_type": "default"}
     config = LlamaConfig(
         num_hidden_layers=LAYERS,
@@ -71,5 +70,10 @@ def reference(tied=False, scaled=False):
         tie_word_embeddings=tied,
         attn_implementation="eager",
     )
+    return LlamaForCausalLM(config)
+
+
+@functools.cache
+def reference(tied=False, scaled=False):
     flags = FLAGS + ("" if tied else " --untie-embeddings-and-output-weights")
-    return parity.reference(LlamaForCausalLM(config), to_megatron, flags, LENGTH)
+    return parity.reference(build(tied, scaled), to_megatron, flags, LENGTH)

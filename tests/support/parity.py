@@ -55,17 +55,19 @@ def make_samples(vocab, length):
     return samples
 
 
-def reference(model, to_megatron, flags, length, extra_loss=None, after_step=None):
+def reference(model, to_megatron, flags, length, extra_loss=None, after_step=None, adjust=None):
     """Train `model`. `to_megatron(tensors)` renames and fuses a dict keyed like its state.
 
     `extra_loss(batch)` is added to each micro-batch's mean loss, after its forward pass.
-    `after_step()` may update buffers.
+    `after_step()` may update buffers. `adjust(model)` may change the random weights.
     """
     torch.manual_seed(0)
     parameters = dict(model.named_parameters())
     for name, parameter in parameters.items():
         # Norm weights of exactly 1 and biases of 0 would hide mistakes.
         torch.nn.init.normal_(parameter, mean=float("norm" in name and "weight" in name), std=0.1)
+    if adjust is not None:
+        adjust(model)
 
     stored = model.state_dict()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
@@ -92,7 +94,7 @@ def reference(model, to_megatron, flags, length, extra_loss=None, after_step=Non
             mean = mean + extra_loss(batch)
         (mean * MICRO_BATCH / GLOBAL_BATCH).backward()
         if (start + MICRO_BATCH) % GLOBAL_BATCH == 0:
-            gradients.append(snapshot(lambda p: p.grad))
+            gradients.append(snapshot(lambda p: p.grad if p.requires_grad else p))
             torch.nn.utils.clip_grad_norm_(parameters.values(), CLIP)
             optimizer.step()
             optimizer.zero_grad()
@@ -174,7 +176,11 @@ def train_and_compare(expected, flags, prepare=None):
         batches = expected.losses.unflatten(
             0, (-1, mpu.get_data_parallel_world_size(), MICRO_BATCH)
         )
-        note("loss", "per token", torch.stack(losses) - batches[:, mpu.get_data_parallel_rank()])
+        # Under context parallelism, this serves only the contiguous layout.
+        slices = batches[:, mpu.get_data_parallel_rank()].chunk(
+            mpu.get_context_parallel_world_size(), -1
+        )
+        note("loss", "per token", torch.stack(losses) - slices[mpu.get_context_parallel_rank()])
     return worst, [name for name, _ in parameters]
 
 
@@ -214,7 +220,9 @@ def local_part(whole, parameter, name=""):
         mpu.get_expert_tensor_parallel_group if is_expert else mpu.get_tensor_model_parallel_group
     )()
     size, rank = group.size(), group.rank()
-    pieces = whole.chunk(size * parameter.partition_stride, parameter.partition_dim)
+    if sizes := getattr(parameter, "partition_sizes", None):
+        return torch.cat([x.chunk(size)[rank] for x in whole.split([size * n for n in sizes])])
+    pieces = whole.chunk(size * getattr(parameter, "partition_stride", 1), parameter.partition_dim)
     return torch.cat(pieces[rank::size], parameter.partition_dim)
 
 

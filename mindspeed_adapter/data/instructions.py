@@ -1,0 +1,103 @@
+"""Conversations become MindSpeed-LLM's three indexed datasets, with one sample an entry."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy
+
+from mindspeed_adapter.data.chat import Chat
+from mindspeed_adapter.data.conversations import Conversation
+from mindspeed_adapter.data.output import atomic_builders
+from mindspeed_adapter.data.workers import ordered_map
+from mindspeed_adapter.errors import AdapterError
+
+IGNORED = -100
+SHOWN = 1500
+
+
+def prefixes(prefix: str) -> list[str]:
+    return [f"{prefix}_packed_{key}_document" for key in ("input_ids", "labels", "attention_mask")]
+
+
+@dataclass
+class Summary:
+    kept: int = 0
+    truncated: int = 0
+    empty: int = 0
+    too_long: int = 0
+    delimiters: int = 0
+    tokens: int = 0
+    trained: int = 0
+    example: str = ""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kept:,} samples kept, of which {self.truncated:,} truncated; "
+            f"{self.empty + self.too_long:,} dropped ({self.empty:,} with no question or answer, "
+            f"{self.too_long:,} whose answer starts past --seq-length). {self.tokens:,} tokens, "
+            f"{self.trained:,} trained. {self.delimiters:,} turn delimiters typed in samples stay "
+            f"text.\nThe first sample, with what is trained in ⟦ ⟧:\n{self.example}"
+        )
+
+
+def write_instruction_data(
+    samples: Iterable[Conversation], chat: Chat, prefix: str, length: int | None, workers: int
+) -> Summary:
+    """Labels are the ids, unshifted, with `IGNORED` where a token is not trained."""
+    summary = Summary()
+    with (
+        atomic_builders(prefixes(prefix), numpy.int32) as builders,
+        closing(ordered_map(partial(_encode, chat), samples, workers)) as encoded,
+    ):
+        for ids, trained, delimiters in encoded:
+            if not trained[1:length].any():
+                summary.too_long += bool(trained.any())
+                summary.empty += not trained.any()
+                continue
+            summary.truncated += len(ids) > (length or len(ids))
+            ids, trained = ids[:length], trained[:length]
+            columns = (ids, numpy.where(trained, ids, IGNORED), numpy.ones_like(ids))
+            for builder, column in zip(builders, columns, strict=True):
+                builder.add_document(column, [len(ids)])
+            summary.kept += 1
+            summary.delimiters += delimiters
+            summary.tokens += len(ids)
+            summary.trained += int(trained.sum())
+            summary.example = summary.example or marked(chat.tokenizer, ids, trained)
+        if not summary.kept:
+            raise AdapterError(
+                f"no sample is left: {summary.empty} have no question or answer, and in "
+                f"{summary.too_long} the answer starts past --seq-length."
+            )
+    return summary
+
+
+def marked(tokenizer: Any, ids: numpy.ndarray, trained: numpy.ndarray) -> str:
+    text = ""
+    for is_trained, run in groupby(zip(ids.tolist(), trained, strict=True), lambda pair: pair[1]):
+        piece = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        piece = piece if len(piece) < SHOWN else f"{piece[: SHOWN // 2]} … {piece[-SHOWN // 2 :]}"
+        text += f"⟦{piece}⟧" if is_trained else piece
+    return text
+
+
+def _encode(chat: Chat, sample: Conversation) -> tuple[numpy.ndarray, numpy.ndarray, int]:
+    messages = list(sample.messages)
+    while messages and not _is_answer(messages[-1]):  # Nothing after the last answer is trained.
+        messages.pop()
+    if not messages:
+        return numpy.empty(0, numpy.int32), numpy.empty(0, bool), 0
+    try:
+        return chat.encode(messages, sample.tools)
+    except ValueError as error:
+        raise AdapterError(f"{sample.place}: {error}") from error
+
+
+def _is_answer(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and (
+        message["content"].strip() or "tool_calls" in message
+    )

@@ -1,0 +1,100 @@
+"""A LoRA checkpoint's weights: its factors, and their sum with the frozen ones."""
+
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.source import Source
+from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
+from mindspeed_adapter.hf.table import Shape, Weight
+
+
+def factors(weight: Weight, rank: int) -> tuple[Weight, Weight]:
+    """A and B of a stored matrix. B's rows lie as the matrix's do."""
+
+    def factor(name: str, **changes: Any) -> Weight:
+        def renamed(key: str) -> str:
+            return key.removesuffix("weight") + name
+
+        stack = weight.stack and (renamed(weight.key), *weight.stack[1:])
+        return replace(weight, name=renamed(weight.name), stack=stack, **changes)
+
+    plain: dict[str, Any] = {"groups": 1, "blocks": (), "sections": ()}
+    cuts = (1 if weight.cut == 1 else None, 0 if weight.cut == 0 else None)
+    rows = {name: (shape[0], rank) for name, shape in weight.parts.items()}
+    sections = tuple(str(index) for index in range(len(weight.blocks)))
+    return (
+        factor("lora_A", parts={"A": (rank, weight.shape[1])}, cut=cuts[0], **plain),
+        factor("lora_B", parts=rows, cut=cuts[1], sections=sections),
+    )
+
+
+class Merged:
+    """Reads as a checkpoint does whose weights are W + (alpha / r) B A."""
+
+    def __init__(self, stored: Sharded | PerRank, settings: Namespace, home: str | None) -> None:
+        """`home` is the Hugging Face model that the run started from, if any."""
+        self.stored, self.settings, self.arguments = stored, settings, stored.arguments
+        self.home, self.rank = home, settings.lora_r
+        record = self.arguments.get("lora_base") or {"version": 1, "checkpoint": None}
+        if record["version"] != 1:
+            raise AdapterError(
+                "A newer mindspeed_adapter wrote this checkpoint. Upgrade to read it."
+            )
+        self.base_checkpoint: str | None = record["checkpoint"]
+        self.base: Any = stored
+
+    def find_base(self) -> None:
+        """Under `--lora-ckpt-filter`, the frozen weights are where the run found them."""
+        if self.stored.shape(Weight("embedding.word_embeddings.weight", {}, cut=0)):
+            return
+        if self.base_checkpoint:
+            self.base = open_checkpoint(Path(self.base_checkpoint))
+            if isinstance(self.base, PerRank):
+                self.base.find_tensors(Namespace(**vars(self.settings) | self.base.arguments))
+        elif self.home:
+            self.base = _Published(Source(self.home), self.settings)
+        else:
+            raise AdapterError(
+                "The checkpoint has only adapters. Name their model with --hf-model."
+            )
+
+    def adapted(self, weights: list[Weight]) -> dict[str, tuple[Weight, Weight]]:
+        pairs = {w.name: factors(w, self.rank) for w in weights if len(w.shape) == 2}
+        return {name: pair for name, pair in pairs.items() if self.stored.shape(pair[0])}
+
+    def extra(self, weights: list[Weight]) -> set[str]:
+        pairs = self.adapted(weights).values()
+        return self.stored.extra(weights + [factor for pair in pairs for factor in pair])
+
+    def shape(self, weight: Weight) -> Shape | None:
+        return self.base.shape(weight)
+
+    def read(self, weight: Weight) -> Tensor:
+        """An adapted weight comes in fp32, so that it is rounded once, or not at all."""
+        whole = self.base.read(weight)
+        for pair in self.adapted([weight]).values():
+            A, B = (self.stored.read(factor).float() for factor in pair)
+            whole = whole.float().addmm_(B, A, alpha=self.settings.lora_alpha / self.rank)
+        return whole
+
+
+class _Published:
+    """A Hugging Face model, read as a checkpoint is."""
+
+    def __init__(self, source: Source, settings: Namespace) -> None:
+        source.download()
+        self.source, self.shapes = source, {w.name: w.shape for w in source.open(settings)}
+
+    def shape(self, weight: Weight) -> Shape | None:
+        return self.shapes.get(weight.name)
+
+    def read(self, weight: Weight) -> Tensor:
+        whole = torch.empty(weight.shape, dtype=self.source.dtype(next(iter(weight.parts))))
+        weight.fill(whole, (0,) * whole.dim(), self.source.read)
+        return whole

@@ -1,0 +1,1 @@
+"""LoRA: frozen weights, with a low-rank update on some linear layers."""

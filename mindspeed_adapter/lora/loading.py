@@ -1,0 +1,129 @@
+"""A LoRA run's two kinds of weights, which may come from two checkpoints."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from megatron.core import dist_checkpointing
+from megatron.core.utils import unwrap_model
+from megatron.training import print_rank_0
+from megatron.training.checkpointing import get_checkpoint_name
+
+from mindspeed_adapter.checkpoints.folder import RELEASE
+from mindspeed_adapter.checkpoints.locate import locate, read_index
+from mindspeed_adapter.checkpoints.names import is_adapter
+from mindspeed_adapter.checkpoints.pickles import load_rank_file
+from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.checkpoints.weights import CHUNK, EMBEDDING
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.patching.swap import swapped
+
+BASE_VERSION = 1
+
+
+@dataclass
+class Stored:
+    root: str
+    folder: str  # Of the one iteration.
+    has_base: bool
+    has_adapters: bool
+    is_release: bool
+    saved: Any  # The arguments of the run that wrote it, if it says.
+
+
+@contextmanager
+def only(chunks: list, base: bool, adapters: bool) -> Iterator[None]:
+    """Inside the block, the model saves and loads only these weights."""
+
+    def listed(original: Callable, *args: Any, **kwargs: Any) -> dict:
+        # Megatron's own sharding code reads the whole state of each submodule, not of the model.
+        state = original(*args, **kwargs)
+        for key in [key for key in state if not (adapters if is_adapter(key) else base)]:
+            del state[key]
+        return state
+
+    def loaded(original: Callable, state: dict, strict: bool = True) -> Any:
+        result = original(state, strict=False)
+        missing = result.missing_keys
+        missing[:] = [key for key in missing if (adapters if is_adapter(key) else base)]
+        return result
+
+    with ExitStack() as stack:
+        for model in unwrap_model(chunks) if not (base and adapters) else ():
+            changes = {
+                "state_dict": partial(listed, model.state_dict),
+                "sharded_state_dict": partial(listed, model.sharded_state_dict),
+                "load_state_dict": partial(loaded, model.load_state_dict),
+            }
+            stack.enter_context(swapped(model, **changes))
+        yield
+
+
+def load_base_and_adapters(load: Callable[[], Any], chunks: list, args: Namespace) -> Any:
+    """`load` is Megatron's, which follows `args.load`. A collective."""
+    main = _inspect(args, args.load)
+    has_own = main is not None and main.has_adapters
+    last = main if has_own or not args.lora_load else _inspect(args, args.lora_load)
+    if args.lora_load and not (last and last.has_adapters):
+        raise AdapterError(f"--lora-load {args.lora_load} is no checkpoint with LoRA adapters.")
+    if last is None or not last.has_adapters:
+        if main and not (args.finetune or main.is_release):
+            raise AdapterError(
+                f"{main.root} has no LoRA adapters to resume. To start from it, pass --finetune."
+            )
+        return _load_base(load, chunks, args, main)
+
+    for dest in ("lora_r", "lora_alpha"):
+        if (saved := getattr(last.saved, dest, None)) not in (None, getattr(args, dest)):
+            flag = f"--{dest.replace('_', '-')}"
+            raise AdapterError(f"{last.root} was trained with {flag} {saved:g}. Pass that.")
+    if last.has_base:
+        args.lora_base = getattr(last.saved, "lora_base", None)
+        print_rank_0(f"mindspeed_adapter: {last.root} holds the frozen weights too. Loading both.")
+    else:
+        with swapped(args, ckpt_step=None):
+            _load_base(load, chunks, args, None if has_own else main)
+    with swapped(args, load=last.root), only(chunks, last.has_base, adapters=True):
+        return load()
+
+
+def _load_base(load: Callable[[], Any], chunks: list, args: Namespace, base: Stored | None) -> Any:
+    if base is None and not args.hf_model:
+        base = _inspect(args, args.pretrained_checkpoint)
+        if base is None or not base.has_base:
+            raise AdapterError(
+                "LoRA would freeze random weights. Give it the base model, as --hf-model, --load "
+                "or --pretrained-checkpoint."
+            )
+    # An export finds the frozen weights by this.
+    args.lora_base = {"version": BASE_VERSION, "checkpoint": base and base.folder}
+    with (
+        swapped(args, load=base and base.root, finetune=True),
+        only(chunks, base=True, adapters=bool(base and base.has_adapters)),
+    ):
+        return load()
+
+
+def _inspect(args: Namespace, root: str | None) -> Stored | None:
+    with swapped(args, pretrained_checkpoint=None, finetune=False):
+        found = locate(args, root) if root else None
+    if found is None:
+        return None
+    is_release = found.iteration == RELEASE
+    with together():
+        if found.format == "torch":
+            state = load_rank_file(get_checkpoint_name(root, found.iteration, is_release))
+            keys = [key for chunk in filter(CHUNK.fullmatch, state) for key in state[chunk]]
+        else:
+            state = dist_checkpointing.load_common_state_dict(str(found.folder))
+            keys = list(read_index(found.folder).state_dict_metadata)
+    has_base, has_adapters = zip(
+        *gather((EMBEDDING in keys, any(map(is_adapter, keys)))), strict=True
+    )
+    folder = str(found.folder.absolute())
+    return Stored(
+        str(root), folder, any(has_base), any(has_adapters), is_release, state.get("args")
+    )

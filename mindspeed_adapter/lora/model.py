@@ -1,0 +1,75 @@
+"""Freezing a model, and adapting the linear layers that `lora_target_modules` names."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.lora.linear import LINEARS, adapt
+
+# MindSpeed-LLM's MLA has these in one `linear_qkv`.
+LATENT = ("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj")
+
+# The names in this rank's virtual stages so far. A stage need not have every target.
+_seen: set[str] = set()
+
+
+def add_adapters(model: Any) -> None:
+    """`model` is one pipeline stage of a GPT or hybrid model. A collective over the pipeline."""
+    config = model.config
+    model.requires_grad_(False)
+    if not model.vp_stage:
+        _seen.clear()
+    for number, name, linear in _linears(model):
+        _seen.add(name)
+        if any(_matches(name, target) for target in config.lora_target_modules):
+            seed = zlib.crc32(f"{torch.initial_seed()} {number} {name}".encode())
+            adapt(linear, config, _blocks(name, linear, config), seed)
+    for module in model.modules():
+        if hasattr(module, "expert_bias"):  # An adapter could not carry its updates.
+            module.frozen_expert_bias = True
+    if hasattr(model, "embedding"):
+        # Recomputation runs a layer's backward only if the layer's input needs a gradient.
+        model.embedding.register_forward_hook(_needing_gradient)
+    if (model.vp_stage or 0) + 1 >= (config.virtual_pipeline_model_parallel_size or 1):
+        _check_targets(config.lora_target_modules, model.pg_collection.pp)
+
+
+def _needing_gradient(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.requires_grad_() if torch.is_grad_enabled() else output
+
+
+def _linears(model: Any) -> Iterator[tuple[int, str, Any]]:
+    for layer in model.decoder.layers:
+        for name, module in layer.named_modules():
+            if isinstance(module, LINEARS):
+                yield layer.layer_number, name, module
+
+
+def _matches(name: str, target: str) -> bool:
+    """A target is a layer's name, after any of the modules that hold it: `experts.linear_fc1`."""
+    *holders, last = target.split(".")
+    *path, own = name.split(".")
+    return (own == last or (last == "linear_qkv" and own in LATENT)) and set(holders) <= set(path)
+
+
+def _blocks(name: str, linear: Any, config: Any) -> list[int]:
+    if name.endswith("linear_fc1") and config.gated_linear_unit:
+        return [len(linear.weight) // 2] * 2
+    return list(getattr(linear.weight, "partition_sizes", ()))
+
+
+def _check_targets(targets: list[str], pipeline: dist.ProcessGroup) -> None:
+    stages: list[Any] = [_seen] * pipeline.size()
+    if pipeline.size() > 1:
+        dist.all_gather_object(stages, _seen, pipeline)
+    names = set().union(*stages)
+    if unmatched := [t for t in targets if not any(_matches(name, t) for name in names)]:
+        available = sorted({name.rpartition(".")[2] for name in names})
+        raise AdapterError(
+            f"--lora-target-modules {' '.join(unmatched)} matches no layer. The model has: "
+            f"{' '.join(available) or 'none that LoRA can adapt'}."
+        )

@@ -1,0 +1,73 @@
+"""Instruction tuning: its datasets, and batches of them on each rank."""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+import numpy
+from megatron.core.datasets.blended_megatron_dataset_config import (
+    convert_split_vector_to_split_matrix,
+    parse_and_normalize_split,
+)
+from megatron.core.datasets.utils import Split
+from megatron.training import get_args, print_rank_0
+
+from mindspeed_adapter.data.samples import Samples, Sequences
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.platforms.devices import default_device
+from mindspeed_adapter.training.text import check_ids, own_part
+
+
+def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list[Sequences | None]:
+    """Every rank reads its own batches, so none has to be told their length."""
+    args = get_args()
+    datasets: list[Sequences | None] = []
+    shared = Samples(args.data_path, args.seq_length) if args.data_path else None
+    shares = convert_split_vector_to_split_matrix(parse_and_normalize_split(args.split or "1,0,0"))
+    for split, size, share in zip(Split, sizes, shares, strict=True):
+        paths = getattr(args, f"{split.name}_data_path")
+        samples, indices = Samples(paths, args.seq_length) if paths else shared, numpy.empty(0, int)
+        if samples is not None:
+            indices = numpy.flatnonzero(samples.lengths)
+            if not paths:
+                indices = indices[slice(*(round(x * len(indices)) for x in share or (0, 0)))]
+        if samples is None or not len(indices):
+            if split is Split.train and not args.skip_train:
+                raise AdapterError(f"--split {args.split} leaves no sample to train on.")
+            datasets.append(None)
+            continue
+        seed = None if args.no_shuffle or split is not Split.train else args.seed
+        resets = args.reset_position_ids or args.dataloader_inter_document_masking
+        dataset = Sequences(samples, indices, split, size, seed, args.pack, resets)
+        datasets.append(dataset)
+        if not vp_stage:
+            counts = f"{len(indices):,} samples in {len(dataset.rows):,} sequences"
+            if cut := samples.truncated + samples.dropped:
+                counts += (
+                    f". Its files have {cut:,} too long, of which {samples.dropped:,} are dropped"
+                )
+            print_rank_0(f"mindspeed_adapter: the {split.name} split has {counts}.")
+    return datasets
+
+
+vars(build_datasets)["is_distributed"] = True
+
+
+def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, Any]:
+    args, sample = get_args(), next(samples)
+    check_ids(sample, args.padded_vocab_size)
+    used, offsets = int(sample.pop("length").max()), sample.pop("cu_seqlens")
+    length = args.seq_length
+    if args.no_pad_to_seq_lengths:
+        length = min(length, used + -used % _multiple(args) or _multiple(args))
+    batch = {name: x[:, :length].contiguous() for name, x in sample.items()}
+    if args.dataloader_inter_document_masking:
+        batch["cu_seqlens"] = offsets[:, : length + 1].clamp(max=length)
+    batch = {name: x.to(default_device(), non_blocking=True) for name, x in batch.items()}
+    return own_part(batch, counts=is_training and not vp_stage)
+
+
+def _multiple(args: Namespace) -> int:
+    cp = args.context_parallel_size
+    slices = cp * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
+    return math.lcm(args.pad_to_multiple_of, slices, 2 * cp if cp > 1 else 1)

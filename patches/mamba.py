@@ -1,0 +1,220 @@
+"""Mamba2 and hybrid stacks, without `mamba_ssm`, `causal_conv1d` or Transformer Engine."""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.patches.context_parallel import ALGO, MAMBA_ALGO, check_degree
+from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+from mindspeed_adapter.patches.layout import MAMBA_SPEC, TP
+from mindspeed_adapter.patches.logs import drop_records
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("mamba")
+
+MODEL = "megatron.core.models.hybrid.hybrid_model:HybridModel"
+UPSTREAM_SPECS = (
+    ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"],
+    ["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"],
+)
+STATES = "The states between chunks are always summed in fp32."
+
+feature.flag(
+    "--mamba-chunk-size", "Tokens in a chunk of the scan.", config="model", type=int, default=256
+)
+feature.flag("--mamba-d-conv", "The convolution's width.", config="model", type=int, default=4)
+feature.flag(
+    "--mamba-expand",
+    "The inner width over the hidden size, unless `--mamba-num-heads` is given. By default 2, "
+    "as upstream, and 1 under MindSpeed-LLM's name for the spec, as there.",
+    config="model",
+    type=int,
+)
+feature.flag(
+    "--mamba-norm-epsilon",
+    "The gated norm's epsilon. Upstream and MindSpeed fix it at 1e-5, whatever `--norm-epsilon`.",
+    config="model",
+    type=float,
+    default=1e-5,
+)
+feature.flag(
+    "--hybrid-layer-pattern",
+    "`M` (Mamba), `*` (attention), `-` (MLP), and `|` between stages. By default, all `M`.",
+)
+feature.flag("--disable-mamba-mem-eff-path", "There is one path.", status="no-effect")
+feature.flag("--mamba-training-ssm-states-dtype", STATES, status="refused")
+
+
+def _is_ours(args: Namespace) -> bool:
+    return args.spec == [MAMBA_SPEC, "layer_spec"]
+
+
+def _pattern(args: Namespace) -> str:
+    return args.hybrid_layer_pattern or args.hybrid_override_pattern or ""
+
+
+@feature.translate
+def choose_mamba(args: Namespace) -> None:
+    is_hybrid = _pattern(args) or getattr(args, "is_hybrid_model", False)
+    if is_hybrid and (args.spec is None or (args.spec in UPSTREAM_SPECS and WITHOUT_TE.holds())):
+        args.spec = [MAMBA_SPEC, "layer_spec"]
+    if not _is_ours(args):
+        return
+    args.is_hybrid_model = True
+    if args.mamba_expand is None:
+        args.mamba_expand = 1 if getattr(args, "has_mindspeed_spec", False) else 2
+    if args.context_parallel_size > 1 and args.context_parallel_algo is None:
+        args.context_parallel_algo = MAMBA_ALGO
+    if not _pattern(args) and args.num_layers:
+        args.hybrid_layer_pattern = _all_mamba(args)
+    if "*" not in _pattern(args):  # Megatron insists on these, and nothing reads them.
+        args.num_attention_heads = args.num_attention_heads or max(1, _heads(args))
+        args.kv_channels = args.kv_channels or args.mamba_head_dim
+    if args.position_embedding_type == "none":
+        args.max_position_embeddings = args.max_position_embeddings or args.seq_length
+
+
+def _all_mamba(args: Namespace) -> str:
+    """A hybrid model takes its virtual stages from the pattern alone."""
+    stages = (args.num_virtual_stages_per_pipeline_rank or 0) * args.pipeline_model_parallel_size
+    each = args.num_layers_per_virtual_pipeline_stage or (stages and args.num_layers // stages)
+    if each and args.num_layers % each == 0 and args.num_layers % (stages or 1) == 0:
+        args.num_layers_per_virtual_pipeline_stage = None
+        args.num_virtual_stages_per_pipeline_rank = None
+        return "|".join(["M" * each] * (args.num_layers // each))
+    drop_records("megatron.core.models.hybrid.hybrid_layer_allocation", "DEPRECATION: Using")
+    return "M" * args.num_layers
+
+
+def _heads(settings: Any) -> int:
+    inner = (settings.mamba_expand or 2) * (settings.hidden_size or 0)
+    return settings.mamba_num_heads or inner // max(1, settings.mamba_head_dim)
+
+
+@feature.check
+def check_flags(args: Namespace) -> Iterator[str]:
+    if not _is_ours(args):
+        return
+    yield from _check_stack(args, _pattern(args))
+    if args.rope_scaling_type or args.use_rope_scaling:
+        yield "Megatron's hybrid model has no RoPE scaling. Remove the --rope-scaling flags."
+    if args.reset_attention_mask and not args.use_flash_attn:
+        yield "Mamba finds documents as flash attention does. Remove --no-use-flash-attn."
+    if "|" not in _pattern(args) and not (
+        args.decoder_first_pipeline_num_layers or args.decoder_last_pipeline_num_layers
+    ):
+        layers, stages = len(_pattern(args)), max(1, args.pipeline_model_parallel_size)
+        if layers % stages:
+            yield (
+                f"{layers} layers do not divide among --pipeline-model-parallel-size {stages}. "
+                "Change --num-layers, or mark the stages with | in --hybrid-layer-pattern."
+            )
+
+
+def _check_stack(s: Any, pattern: str) -> Iterator[str]:
+    """`s` is the arguments, or a config."""
+    if others := sorted(set(pattern) - set("M*-|")):
+        yield f"--hybrid-layer-pattern has {' '.join(others)}. The adapter builds M, * and -."
+    if s.mtp_num_layers or getattr(s, "num_experts", None) or s.multi_latent_attention:
+        yield "A Mamba stack has no multi-token prediction, experts or MLA. Remove their flags."
+    if getattr(s, "mamba_training_ssm_states_dtype", None):
+        yield f"--mamba-training-ssm-states-dtype is not supported. {STATES} Remove the flag."
+    cp, tp = s.context_parallel_size, max(1, s.tensor_model_parallel_size)
+    if cp > 1 and s.context_parallel_algo != MAMBA_ALGO:
+        yield f"A scan needs each rank's tokens in one slice. Pass {ALGO} {MAMBA_ALGO}."
+    elif cp > 1 and "*" in pattern and s.num_attention_heads:
+        yield from check_degree(s, cp)
+    sizes = ("chunk_size", "d_conv", "expand", "head_dim", "num_groups", "num_heads", "state_dim")
+    small = [x for x in sizes if (value := getattr(s, f"mamba_{x}")) is not None and value < 1]
+    yield from (f"--mamba-{name.replace('_', '-')} must be at least 1." for name in small)
+    if small or not s.hidden_size:
+        return
+    groups, inner = s.mamba_num_groups, (s.mamba_expand or 2) * s.hidden_size
+    if not s.mamba_num_heads and inner % s.mamba_head_dim:
+        yield (
+            f"--mamba-head-dim {s.mamba_head_dim} does not divide the inner width {inner}, which "
+            "is --mamba-expand x --hidden-size. Change one of them."
+        )
+    elif _heads(s) % groups:
+        yield f"--mamba-num-groups {groups} does not divide the {_heads(s)} heads. Change it."
+    if groups % tp:
+        yield (
+            f"--mamba-num-groups {groups} is not a multiple of {TP} {tp}, and each rank needs "
+            "whole groups. Use context or pipeline parallelism instead."
+        )
+
+
+@feature.wrap(
+    f"{MODEL}.__init__",
+    "Its default layers need CUDA, and with no pattern it builds none.",
+    retire="Megatron has local hybrid layers.",
+)
+def build_local_stack(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
+
+    from mindspeed_adapter.specs.mamba_spec import layer_spec
+
+    given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+    if given["hybrid_stack_spec"] is hybrid_stack_spec and WITHOUT_TE.holds():
+        given["hybrid_stack_spec"] = layer_spec
+    if given["hybrid_stack_spec"] == layer_spec:
+        config = given["config"]
+        pattern = given.get("hybrid_layer_pattern") or given.get("hybrid_override_pattern")
+        if not (pattern or given.get("hybrid_attention_ratio") or given.get("hybrid_mlp_ratio")):
+            pattern = given["hybrid_layer_pattern"] = "M" * config.num_layers
+        config.context_parallel_algo = config.context_parallel_algo or MAMBA_ALGO
+        raise_problems(list(_check_stack(config, pattern or "M*-")))
+    original(**given)
+
+
+@feature.wrap(
+    f"{MODEL}.forward",
+    "It has no seam for the chunked loss. And each pass reads the documents' offsets anew.",
+    retire="It takes an output processor, as the GPT model does.",
+)
+def chunk_the_loss(original: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from mindspeed_adapter.layers.loss import loss_in_chunks
+    from mindspeed_adapter.layers.token_layout import forget_offsets
+
+    forget_offsets()
+    if not (self.config.loss_chunk_size and self.post_process and not self.mtp_process):
+        return original(self, *args, **kwargs)
+    labels = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("labels")
+    if labels is None:
+        return original(self, *args, **kwargs)
+    with swapped(self, post_process=False):
+        hidden = original(self, *args, **kwargs)
+    is_tied = self.share_embeddings_and_output_weights
+    return loss_in_chunks(
+        hidden_states=hidden,
+        output_layer=self.output_layer,
+        output_weight=self.shared_embedding_or_output_weight() if is_tied else None,
+        labels=labels,
+        scale_logits=self._scale_logits,
+    )
+
+
+@feature.wrap(
+    "megatron.training.training:num_floating_point_operations",
+    "It takes a Mamba layer's inner width to be twice the hidden size.",
+    retire="It reads the width from the heads.",
+)
+def count_inner_width(
+    original: Callable,
+    args: Any,
+    batch_size: int,
+    seqlen_squared_sum_in_batch: Any = None,
+    total_real_tokens_in_batch: Any = None,
+) -> Any:
+    sizes = (batch_size, seqlen_squared_sum_in_batch, total_real_tokens_in_batch)
+    if not _is_ours(args):
+        return original(args, *sizes)
+    with swapped(args, mamba_num_heads=_heads(args)):
+        counted = original(args, *sizes)
+    tokens = batch_size * args.seq_length if sizes[2] is None else sizes[2]
+    missed = _heads(args) * args.mamba_head_dim - 2 * args.hidden_size
+    # For each inner channel: three projections (z, x and out), and upstream's count for the scan.
+    forward = missed * (6 * args.hidden_size + 7 * args.mamba_state_dim)
+    return counted + 3 * forward * tokens * _pattern(args).count("M")
