@@ -26,7 +26,7 @@ def count_calls(trainer: Trainer) -> int:
         trainer.model = trainer.build_model()
         if platforms.current().name == "cpu":
             enter_lane()
-    trainer.loss(trainer.text(64)).backward()  # Builds the tables that later steps reuse.
+    trainer.loss(trainer.text()).backward()  # Builds the tables that later steps reuse.
     trainer.model.zero_grad()
     text = trainer.text()
     with count_operators(views=False) as counts:

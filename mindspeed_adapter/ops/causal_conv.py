@@ -31,10 +31,10 @@ def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _convolve(x: Tensor, taps: Tensor, bias: Tensor, positions: Tensor | None) -> Tensor:
-    """taps: [K, C], nearest first. A few shifted sums need no transposed copy of x."""
-    out = torch.addcmul(bias, x, taps[0])
+    """taps: [K, C]. A few shifted sums need no transposed copy of x."""
+    out = torch.addcmul(bias, x, taps[-1])
     for distance, mask in _shifts(x, len(taps), positions):
-        out[distance:].addcmul_(_masked(x[:-distance], mask), taps[distance])
+        out[distance:].addcmul_(_masked(x[:-distance], mask), taps[-1 - distance])
     return out
 
 
@@ -43,7 +43,7 @@ class _CausalConv(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, positions: Any) -> Tensor:
-        taps = at_least_fp32(weight).T.flip(0).contiguous()
+        taps = at_least_fp32(weight).T.contiguous()
         ctx.save_for_backward(x, taps, bias, positions)
         return F.silu(_convolve(x, taps, bias, positions), inplace=True).to(x.dtype)
 
@@ -53,12 +53,12 @@ class _CausalConv(torch.autograd.Function):
         x, taps, bias, positions = ctx.saved_tensors
         out = _convolve(x, taps, bias, positions)
         grad = torch.ops.aten.silu_backward.grad_input(at_least_fp32(grad), out, grad_input=out)
-        grad_x, grad_taps, product = grad * taps[0], torch.zeros_like(taps), grad * x
-        torch.sum(product, (0, 1), out=grad_taps[0])
+        grad_x, grad_taps, product = grad * taps[-1], torch.zeros_like(taps), grad * x
+        torch.sum(product, (0, 1), out=grad_taps[-1])
         for distance, mask in _shifts(x, len(taps), positions):
             reached = _masked(grad[distance:], mask)
-            grad_x[:-distance].addcmul_(reached, taps[distance])
+            grad_x[:-distance].addcmul_(reached, taps[-1 - distance])
             torch.mul(reached, x[:-distance], out=product[distance:])
-            torch.sum(product[distance:], (0, 1), out=grad_taps[distance])
-        grad_weight, grad_bias = grad_taps.flip(0).T.contiguous(), grad.sum((0, 1))
+            torch.sum(product[distance:], (0, 1), out=grad_taps[-1 - distance])
+        grad_weight, grad_bias = grad_taps.T, grad.sum((0, 1))
         return grad_x.to(x.dtype), grad_weight.to(bias.dtype), grad_bias.to(bias.dtype), None

@@ -3,7 +3,8 @@
 For each head:  h[t] = exp(dt[t] A) h[t-1] + dt[t] x[t] B[t]ᵀ,  y[t] = h[t] C[t] + D x[t].
 
 S tokens, batch b, H heads of width P, G groups of R = H / G heads, state width N, and c chunks of
-Q tokens. torch_npu has no scan, so this is the NPU's path too.
+Q tokens, which make n = c * b * G products. torch_npu has no scan, so this is the NPU's
+path too.
 """
 
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_adapter.ops.dispatch import at_least_fp32
-from mindspeed_adapter.ops.ssd_chunks import ChunkStates, FromStates, WithinChunks, decays
+from mindspeed_adapter.ops.ssd_chunks import ChunkStates, FromStates, WithinChunks, constant
 
 # A log-decay whose exponential is exactly 0 in every dtype, and whose sums stay finite.
 RESET = -1e4
@@ -58,34 +59,38 @@ class Scan:
         chunk: int,
         starts: Tensor | None,
     ) -> None:
-        self.length, groups = len(x), B.shape[2]
+        self.length, self.batch, groups = len(x), x.shape[1], B.shape[2]
         chunk = min(chunk, self.length)
 
         def cut(tensor: Tensor) -> Tensor:
-            """[S, b, H or G, K] to [c, b, G, Q, R or 1, K]. Padding has dt = 0, so it is inert."""
+            """[S, b, H or G, K] to [n, Q, R or 1, K]. Padding has dt = 0, so it is inert."""
             if padding := -self.length % chunk:
                 tensor = F.pad(tensor, (0, 0, 0, 0, 0, 0, 0, padding))
-            return tensor.unflatten(2, (groups, -1)).unflatten(0, (-1, chunk)).movedim(1, 3)
+            tensor = tensor.unflatten(2, (groups, -1)).unflatten(0, (-1, chunk))
+            return tensor.movedim(1, 3).flatten(0, 2)
 
-        dt = at_least_fp32(dt)
-        log_decay = dt * at_least_fp32(A)
-        if starts is not None:
-            log_decay = log_decay.masked_fill(starts[:, None, None], RESET)
-        self.x, self.B, self.C = cut(x), cut(B).squeeze(4), cut(C).squeeze(4)
-        self.dt, self.log_decay = cut(dt[..., None]), cut(log_decay[..., None])
+        self.x, self.B, self.C = cut(x), cut(B).squeeze(2), cut(C).squeeze(2)
         self.D = D.view(groups, 1, -1, 1)
+        self.dt = cut(at_least_fp32(dt)[..., None]).squeeze(3).mT.contiguous()
+        log_decay = self.dt.view(-1, self.batch, len(A), chunk) * at_least_fp32(A)[:, None]
+        if starts is not None:
+            starts = F.pad(starts, (0, -self.length % chunk)).view(-1, 1, 1, chunk)
+            log_decay = log_decay.masked_fill(starts, RESET)
+        self.log_decay = log_decay.view_as(self.dt)
 
         # Every exponent is a sum of terms of one sign. A difference of two running sums would
         # lose the weak decays that follow a strong one.
-        self.since_start = self.log_decay.cumsum(3)
-        later = F.pad(self.log_decay[:, :, :, 1:], (0, 0, 0, 0, 0, 1))
-        until_end = later.flip(3).cumsum(3).flip(3)
-        states = ChunkStates.apply(self.x, self.dt * until_end.exp(), self.B)
-        totals = self.since_start[:, :, :, -1, :, 0].permute(1, 2, 3, 0)
-        self.entering, final = _pass_states(states.to(dt.dtype), totals)
-        self.final = final.flatten(1, 2)
-        self.until_chunk = F.pad(totals.cumsum(-1), (1, 0)).exp().movedim(-1, 0)[..., None, None]
-        self.decay = self.until_chunk[-1].flatten(1, 2)
+        sums = log_decay.view(-1, chunk) @ _before_and_after(chunk, self.dt.dtype, x.device)
+        self.since_start, until_end = sums.exp().view(len(self.dt), -1, 2 * chunk).chunk(2, -1)
+        states = ChunkStates.apply(self.x, self.dt * until_end, self.B).to(self.dt.dtype)
+        self.totals = log_decay.sum(-1).flatten(1).T
+        by_head = states.view(-1, len(self.totals), x.shape[3] * B.shape[3]).transpose(0, 1)
+        self.entering, final = _pass_states(by_head, self.totals)
+        self.final = final.view(*x.shape[1:], -1)
+
+    @property
+    def decay(self) -> Tensor:
+        return self.totals.sum(-1).exp().view(self.batch, -1, 1, 1)
 
     def local_output(self) -> Tensor:
         """What each token gets from its own chunk. It is most of the work, and needs no state."""
@@ -94,23 +99,44 @@ class Scan:
     def output(self, local: Tensor, initial: Tensor | None) -> Tensor:
         states = self.entering
         if initial is not None:
-            states = states.addcmul(self.until_chunk[:-1], initial.reshape(states.shape[1:]))
-        y = FromStates.apply(local, states.to(local.dtype), self.since_start.exp(), self.C)
-        y = y.movedim(3, 1).flatten(0, 1).flatten(2, 3)
+            until_chunk = F.pad(self.totals[:, :-1], (1, 0)).cumsum(-1).exp()
+            states = states.addcmul(until_chunk[..., None], initial.reshape(len(states), 1, -1))
+        states = states.transpose(0, 1).reshape(len(local), -1, self.C.shape[-1])
+        y = FromStates.apply(local, states.to(local.dtype), self.since_start, self.C)
+        y = y.unflatten(0, (-1, self.batch, len(self.D))).movedim(3, 1).flatten(0, 1).flatten(2, 3)
         return y if len(y) == self.length else y[: self.length]
 
 
-def _pass_states(states: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+def _pass_states(added: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
     """The state that enters each chunk, and the one that leaves the last, from a start of zero.
 
-    states: [c, b, G, R, P, N], what each chunk adds. totals: [b, G, R, c], its log-decay.
+    added: [b * H, c, P * N], what each chunk adds. totals: [b * H, c], its log-decay.
     """
-    added = states.flatten(-2).movedim(0, -2)
-    carried, entering = torch.zeros_like(added[..., :1, :]), []
-    for span, total in zip(added.split(SPAN, -2), totals.split(SPAN, -1), strict=True):
-        weights = decays(F.pad(total, (1, 0))).triu().mT
-        passed = weights @ torch.cat((carried, span), -2)
-        before, carried = passed.split((total.shape[-1], 1), -2)
+    carried, entering = None, []
+    spans = zip(added.split(SPAN, 1), totals.split(SPAN, 1), strict=True)
+    for span, total in spans if totals.shape[1] > SPAN else [(added, totals)]:
+        count = total.shape[1]
+        hidden, between = _between(count, total.dtype, total.device).split((1, count))
+        passed = torch.addmm(hidden, total, between).exp().view(-1, count + 1, count).bmm(span)
+        if carried is not None:
+            passed = passed.addcmul(F.pad(total, (1, 0)).cumsum(-1).exp()[..., None], carried)
+        before, carried = passed.split((count, 1), 1)
         entering.append(before)
-    whole = torch.cat(entering, -2) if len(entering) > 1 else entering[0]
-    return whole.movedim(-2, 0).unflatten(-1, states.shape[-2:]), carried.view(states.shape[1:])
+    assert carried is not None
+    return torch.cat(entering, 1) if len(entering) > 1 else entering[0], carried
+
+
+@constant
+def _before_and_after(size: int) -> Tensor:
+    """[Q, 2 Q]: a product with it sums up to each token, and then over the tokens after each."""
+    ones = torch.ones(size, size)
+    return torch.cat((ones.triu(), ones.tril(-1)), 1)
+
+
+@constant
+def _between(count: int) -> Tensor:
+    """For the pairs of a boundary i and a chunk j, flattened: a row that is `RESET` unless j comes
+    before i, and then a row for each chunk, which is 1 if that chunk lies between them.
+    """
+    t, i, j = torch.meshgrid(*map(torch.arange, (count, count + 1, count)), indexing="ij")
+    return torch.cat((RESET * (j >= i)[:1], (j < t) & (t < i))).flatten(1)

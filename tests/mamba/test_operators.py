@@ -79,13 +79,14 @@ def test_fp32_decays_are_stable(kind):
 
 def test_the_scan_keeps_no_square_and_has_no_loop_over_tokens():
     def measure(length, chunk):
-        inputs = [x.float().requires_grad_() for x in scan_inputs(length, batch=1)]
+        inputs = [x.float().requires_grad_() for x in scan_inputs(length, batch=1, width=16)]
+        ssd_scan(*inputs, chunk=chunk)  # Makes the constants that every call shares.
         with StorageTracker() as tracker, count_operators() as counts:
             y, _ = ssd_scan(*inputs, chunk=chunk)
         return tracker.live / y.nbytes, counts.total()
 
     (kept, calls), (_, fewer) = measure(1024, 256), measure(64, 16)
-    assert kept < 5  # One matrix of 256 x 256 for each head would make it 85.
+    assert kept < 3  # A matrix of 256 x 256 for each head would add 16.
     assert calls == fewer
 
 

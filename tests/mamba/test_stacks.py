@@ -167,6 +167,7 @@ def check_options():
         assert loss.requires_grad
         return tracker.live
 
+    kept(), kept(mamba_chunk_size=32)  # These make the constants that later calls share.
     plain = kept()
     assert plain - kept(recompute_norm=True) == 2 * 64 * 16 * 4
     assert plain - kept(recompute_activation_function=True) == 2 * 64 * 32 * 4
