@@ -12,6 +12,8 @@ from tests.context.traffic import Traffic
 from tests.support.ranks import run_ranks
 
 LENGTHS, CP = (2048, 20480), 2
+# As a device's allocator does. glibc would map each tensor above 32 MiB anew, and fault it in.
+CACHING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def peak_bytes(trainer: Trainer, length: int) -> int:
@@ -43,7 +45,7 @@ def sent_by_all_to_all(length: int) -> int:
 def measure() -> list[dict[str, Any]]:
     rows = []
     sent = run_ranks(CP, sent_a_layer).results[0]
-    with Remote(MegatronMamba) as trainer:
+    with Remote(MegatronMamba, CACHING) as trainer:
         trainer(Trainer.step_seconds)  # The warm-up.
         for length, size in zip(LENGTHS, sent, strict=True):
             seconds = min(trainer(Trainer.step_seconds, length) for _ in range(2))

@@ -47,6 +47,15 @@ def translate_tokenizer(args: Namespace) -> None:
 
 
 @feature.check
+def check_full_validation(args: Namespace) -> Iterator[str]:
+    if args.full_validation and not args.multiple_validation_sets:
+        yield (
+            "Without --multiple-validation-sets, Megatron's --full-validation crashes at the first "
+            "evaluation. Use --eval-iters."
+        )
+
+
+@feature.check
 def check_data_files(args: Namespace) -> Iterator[str]:
     from megatron.training.utils import get_blend_and_blend_per_split
 

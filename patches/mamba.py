@@ -3,6 +3,7 @@
 import inspect
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from itertools import batched
 from typing import Any
 
 from mindspeed_adapter.errors import raise_problems
@@ -68,7 +69,11 @@ def choose_mamba(args: Namespace) -> None:
     if args.context_parallel_size > 1 and args.context_parallel_algo is None:
         args.context_parallel_algo = MAMBA_ALGO
     if not _pattern(args) and args.num_layers:
-        args.hybrid_layer_pattern = _all_mamba(args)
+        args.hybrid_layer_pattern = "M" * args.num_layers
+        # It would ask for | in a pattern that the user did not write.
+        drop_records("megatron.core.models.hybrid.hybrid_layer_allocation", "DEPRECATION: Using")
+    if args.hybrid_layer_pattern:
+        _cut_into_stages(args)
     if "*" not in _pattern(args):  # Megatron insists on these, and nothing reads them.
         args.num_attention_heads = args.num_attention_heads or max(1, _heads(args))
         args.kv_channels = args.kv_channels or args.mamba_head_dim
@@ -76,16 +81,27 @@ def choose_mamba(args: Namespace) -> None:
         args.max_position_embeddings = args.max_position_embeddings or args.seq_length
 
 
-def _all_mamba(args: Namespace) -> str:
-    """A hybrid model takes its virtual stages from the pattern alone."""
-    stages = (args.num_virtual_stages_per_pipeline_rank or 0) * args.pipeline_model_parallel_size
-    each = args.num_layers_per_virtual_pipeline_stage or (stages and args.num_layers // stages)
-    if each and args.num_layers % each == 0 and args.num_layers % (stages or 1) == 0:
+def _virtual_stages(args: Namespace, layers: int) -> int:
+    """How many stages the flags ask for in all. 0 if they ask for no virtual ones."""
+    if each := args.num_layers_per_virtual_pipeline_stage:
+        return layers // each if layers % each == 0 else layers + 1
+    return (args.num_virtual_stages_per_pipeline_rank or 0) * args.pipeline_model_parallel_size
+
+
+def _cut_into_stages(args: Namespace) -> None:
+    """A hybrid model takes its virtual stages from the pattern alone.
+
+    `--use-checkpoint-args` restores the pattern with the stages of the run that saved it.
+    """
+    layers = args.hybrid_layer_pattern.replace("|", "")
+    stages = _virtual_stages(args, len(layers))
+    if stages > 0 and len(layers) % stages == 0:
         args.num_layers_per_virtual_pipeline_stage = None
         args.num_virtual_stages_per_pipeline_rank = None
-        return "|".join(["M" * each] * (args.num_layers // each))
-    drop_records("megatron.core.models.hybrid.hybrid_layer_allocation", "DEPRECATION: Using")
-    return "M" * args.num_layers
+        pieces = batched(layers, len(layers) // stages)
+        args.hybrid_layer_pattern = "|".join(map("".join, pieces))
+    elif args.pipeline_model_parallel_size == 1:
+        args.hybrid_layer_pattern = layers
 
 
 def _heads(settings: Any) -> int:
@@ -96,7 +112,13 @@ def _heads(settings: Any) -> int:
 @feature.check
 def check_flags(args: Namespace) -> Iterator[str]:
     if not _is_ours(args):
+        if _pattern(args) and args.spec and args.spec[0].startswith("mindspeed_adapter."):
+            yield f"A layer pattern needs --spec {MAMBA_SPEC} layer_spec, or no --spec."
         return
+    if _virtual_stages(args, layers := len(_pattern(args).replace("|", ""))):
+        yield f"{layers} layers do not divide into the virtual stages. Change one or the other."
+    if args.position_embedding_type not in ("none", "rope", "learned_absolute"):
+        yield "A hybrid model's --position-embedding-type is none, rope or learned_absolute."
     yield from _check_stack(args, _pattern(args))
     if args.rope_scaling_type or args.use_rope_scaling:
         yield "Megatron's hybrid model has no RoPE scaling. Remove the --rope-scaling flags."
@@ -105,7 +127,7 @@ def check_flags(args: Namespace) -> Iterator[str]:
     if "|" not in _pattern(args) and not (
         args.decoder_first_pipeline_num_layers or args.decoder_last_pipeline_num_layers
     ):
-        layers, stages = len(_pattern(args)), max(1, args.pipeline_model_parallel_size)
+        stages = max(1, args.pipeline_model_parallel_size)
         if layers % stages:
             yield (
                 f"{layers} layers do not divide among --pipeline-model-parallel-size {stages}. "
@@ -129,7 +151,7 @@ def _check_stack(s: Any, pattern: str) -> Iterator[str]:
     sizes = ("chunk_size", "d_conv", "expand", "head_dim", "num_groups", "num_heads", "state_dim")
     small = [x for x in sizes if (value := getattr(s, f"mamba_{x}")) is not None and value < 1]
     yield from (f"--mamba-{name.replace('_', '-')} must be at least 1." for name in small)
-    if small or not s.hidden_size:
+    if small or not s.hidden_size or "M" not in pattern:
         return
     groups, inner = s.mamba_num_groups, (s.mamba_expand or 2) * s.hidden_size
     if not s.mamba_num_heads and inner % s.mamba_head_dim:
@@ -148,7 +170,8 @@ def _check_stack(s: Any, pattern: str) -> Iterator[str]:
 
 @feature.wrap(
     f"{MODEL}.__init__",
-    "Its default layers need CUDA, and with no pattern it builds none.",
+    "Its default layers need CUDA, with no pattern it builds none, and its rotary angles are never "
+    "interleaved, even where attention rotates that way.",
     retire="Megatron has local hybrid layers.",
 )
 def build_local_stack(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -167,6 +190,8 @@ def build_local_stack(original: Callable, self: Any, *args: Any, **kwargs: Any) 
         config.context_parallel_algo = config.context_parallel_algo or MAMBA_ALGO
         raise_problems(list(_check_stack(config, pattern or "M*-")))
     original(**given)
+    if hasattr(self, "rotary_pos_emb"):
+        self.rotary_pos_emb.rotary_interleaved = self.config.rotary_interleaved
 
 
 @feature.wrap(

@@ -60,7 +60,8 @@ def find_data(args: Namespace) -> None:
     args.raw_data, kinds = [], set()
     is_asked = args.stage or args.is_instruction_dataset or args.handler_name or args.output_prefix
     raw = [p for p in _paths(args) if os.path.exists(p) and not os.path.isfile(f"{p}.idx")]
-    raw = [path for path in dict.fromkeys(raw) if is_asked and not _is_prepared(path)]
+    raw = [path for path in raw if path == args.output_prefix or not _is_prepared(path)]
+    raw = list(dict.fromkeys(raw)) if is_asked else []
     for number, path in enumerate(raw):
         from mindspeed_adapter.data.preparation import Preparation
 
@@ -81,7 +82,7 @@ def find_data(args: Namespace) -> None:
     args.pack |= args.neat_pack
     if args.neat_pack or args.reset_attention_mask:
         args.dataloader_inter_document_masking = True
-    if args.no_pad_to_seq_lengths and not args.num_experts:
+    if args.no_pad_to_seq_lengths and args.moe_token_dispatcher_type == "allgather":
         # Megatron refuses varying lengths with its default dispatcher, even with no experts.
         args.moe_token_dispatcher_type = "alltoall"
 
@@ -108,6 +109,10 @@ def check_flags(args: Namespace) -> Iterator[str]:
             )
     if args.mock_data or args.data_args_path or args.per_split_data_args_path:
         yield "Instruction data is named by --data-path, or --train-data-path and its kin."
+    if args.chat_template:
+        yield "An export would lose --chat-template. Put it in the tokenizer's chat_template.jinja."
+    if args.no_pad_to_seq_lengths and args.moe_pad_expert_input_to_capacity:
+        yield "--moe-pad-expert-input-to-capacity needs one length. Remove --no-pad-to-seq-lengths."
     if args.multiple_validation_sets or args.eod_mask_loss:
         yield "--multiple-validation-sets and --eod-mask-loss are for pretraining text."
 
@@ -121,10 +126,14 @@ def prepare_data(original: Callable, args: Any, *more: Any, **kwargs: Any) -> An
     args = original(args, *more, **kwargs)
     args.variable_seq_lengths = args.no_pad_to_seq_lengths
     # One rank of each node. Where nodes share the folder, the second finds the work done.
-    for path, prefix in args.raw_data if os.environ.get("LOCAL_RANK", "0") == "0" else ():
-        from mindspeed_adapter.data.preparation import Preparation
+    if os.environ.get("LOCAL_RANK", "0") == "0" and (args.raw_data or args.is_instruction_dataset):
+        from mindspeed_adapter.data.preparation import Preparation, check_prepared
 
-        job = Preparation(path, prefix, args)
-        report = job.refresh(None if job.is_text else args.seq_length)
-        print(f"mindspeed_adapter: {report}", flush=True)
+        ahead = set(_paths(args)) - {prefix for _, prefix in args.raw_data}
+        for prefix in sorted(ahead) if args.is_instruction_dataset else ():
+            check_prepared(prefix, args)
+        for path, prefix in args.raw_data:
+            job = Preparation(path, prefix, args)
+            report = job.refresh(None if job.is_text else args.seq_length)
+            print(f"mindspeed_adapter: {report}", flush=True)
     return args

@@ -5,8 +5,10 @@ between the header and the end token that the template showed for a known conver
 """
 
 import copy
+import json
 import re
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
@@ -44,14 +46,18 @@ class Chat:
             raise AdapterError(f"{name} cannot be used: {error}") from error
 
     def _render(self, messages: list, tools: Any = None, prompts: bool = False) -> str:
-        return self.tokenizer.apply_chat_template(
-            messages,
+        render = partial(
+            self.tokenizer.apply_chat_template,
             tools=tools,
             chat_template=self.template,
             add_generation_prompt=prompts,
             tokenize=False,
             **self.options,
         )
+        try:
+            return render(messages)
+        except TypeError:  # DeepSeek's templates take a call's arguments as JSON text.
+            return render([_with_text_arguments(message) for message in messages])
 
     def _probe(self, trains_thinking: bool) -> None:
         roles = ("user", "assistant") * 2
@@ -65,7 +71,7 @@ class Chat:
         if not header.strip() or not all(ends):
             raise ValueError(
                 f"an answer must lie between a header and one of the tokenizer's special tokens, "
-                f"and it renders {text!r}. Use a --prompt-type that suits the model."
+                f"and it renders {text!r}. Use a --prompt-type, or a template that does."
             )
         headers = {header, *self._header_after_tool(turns, header)}
         self.header, self.end = _any_of(headers), _any_of(end[0] for end in ends if end)
@@ -77,7 +83,8 @@ class Chat:
             text += self._render([_turn("system", SYSTEM), *turns])
         for extra in sorted(inserted, key=len, reverse=True):
             text = text.replace(extra, "") if extra.strip() else text
-        delimiters = {*self.added.findall(text), self.tokenizer.bos_token, self.tokenizer.eos_token}
+        delimiters = {getattr(self.tokenizer, f"{name}_token") for name in ("bos", "eos", "pad")}
+        delimiters |= set(self.added.findall(text))
         delimiters |= {each.strip() for each in headers if not self.added.search(each)}
         self.delimiter = _any_of(each for each in delimiters if each and len(each) > 1)
 
@@ -93,8 +100,9 @@ class Chat:
 
     def encode(self, messages: list[dict], tools: Any) -> tuple[numpy.ndarray, numpy.ndarray, int]:
         """Returns the ids, whether each is trained, and how many delimiters the sample typed."""
+        messages, tools = self._escaped(messages), self._escaped(tools)
         try:
-            text = self._render(self._escaped(messages), self._escaped(tools))
+            text = self._render(messages, tools)
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
         text.encode()  # JSON can spell half a surrogate pair, on which tokenizers fail obscurely.
@@ -107,7 +115,12 @@ class Chat:
             )
         for answer, (start, stop) in zip(answers, spans, strict=True):
             _require_names(answer.get("tool_calls"), text[start:stop])
+            # Templates drop the reasoning of earlier turns on purpose.
+            parts = re.split("</?think>", answer["content"])
+            parts = [answer.get("reasoning_content", ""), *parts]
+            _require_texts(parts if answer is answers[-1] else parts[-1:], text[start:stop])
         _require_names(tools, text)
+        _require_texts([m["content"] for m in messages if m["role"] == "system"], text)
         spans = [s for s, answer in zip(spans, answers, strict=True) if answer.get("weight", 1)]
 
         ids, ends = (self._tokenize if self.tokenizer.is_fast else self._tokenize_pieces)(
@@ -179,6 +192,23 @@ def _require_names(tools: Any, text: str) -> None:
             raise ValueError(
                 f"the chat template leaves out the tool {name!r}. Use a template that has tools."
             )
+
+
+def _require_texts(parts: list[str], text: str) -> None:
+    shown = "".join(text.split())  # Templates trim and indent.
+    for part in parts:
+        if "".join(str(part).split()) not in shown:
+            raise ValueError(
+                f"the chat template leaves out {part!r:.60}. Put that text where the template "
+                "shows it, or choose a --prompt-type, which keeps <think> in an answer's content."
+            )
+
+
+def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    message = copy.deepcopy(message)
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return message
 
 
 def _turn(role: str, content: str) -> dict[str, Any]:

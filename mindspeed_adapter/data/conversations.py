@@ -53,9 +53,10 @@ def choose_handler(first: Row, keys: dict[str, Any]) -> str:
     if not keys and _column(first.values, "text"):
         return TEXT_HANDLER
     raise AdapterError(
-        f"{first.place}: the columns {list(first.values)} are not instruction and output, "
-        "conversations, messages, or text. Name them with --map-keys, such as "
-        """'{"prompt": "question", "response": "answer"}'."""
+        f"{first.place}: no column 'text'; found {list(first.values)}. Instructions need "
+        "'instruction' and 'output', 'conversations', or 'messages'. A header must be the first "
+        "line. Name other columns with --json-keys for text, or for instructions with --map-keys, "
+        """such as '{"prompt": "question", "response": "answer"}'."""
     )
 
 

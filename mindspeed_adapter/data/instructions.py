@@ -89,8 +89,10 @@ def _encode(chat: Chat, sample: Conversation) -> tuple[numpy.ndarray, numpy.ndar
     messages = list(sample.messages)
     while messages and not _is_answer(messages[-1]):  # Nothing after the last answer is trained.
         messages.pop()
-    if not messages:
+    questions = [message["content"].strip() for message in messages if message["role"] == "user"]
+    if not questions or not all(questions):
         return numpy.empty(0, numpy.int32), numpy.empty(0, bool), 0
+    messages = [m if _is_answer(m) else m | {"weight": 0} for m in messages]
     try:
         return chat.encode(messages, sample.tools)
     except ValueError as error:

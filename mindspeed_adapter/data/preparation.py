@@ -50,17 +50,11 @@ class Preparation:
         args = self.args
         if args.json_keys != ["text"]:
             return TEXT_HANDLER
-        first = None
-        try:
-            with closing(read_rows(self.files, (), self.options)) as rows:
-                first = next(rows, None)
-            return choose_handler(first, args.map_keys or {}) if first else TEXT_HANDLER
-        except AdapterError:
-            if getattr(args, "stage", None) or args.map_keys or args.prompt_type:
-                raise
-            return (
-                TEXT_HANDLER  # Whose reader knows the column to look for, and says what is wrong.
-            )
+        with closing(read_rows(self.files, (), self.options)) as rows:
+            first = next(rows, None)
+        if first is None:
+            raise AdapterError(f"no document to write: {self.files[0].path} has no rows.")
+        return choose_handler(first, args.map_keys or {})
 
     def refresh(
         self, length: int | None, force: bool = False, log_interval: int | None = None
@@ -103,6 +97,7 @@ class Preparation:
             described = repr((args.tokenizer_type, tokenizer.vocab_size, *map(_digest, paths)))
         return {
             "version": RECORD_VERSION,
+            "vocabulary": _vocabulary(tokenizer, args),
             "data": [_digest(file.path) for file in self.files],
             "tokenizer": hashlib.sha256(described.encode()).hexdigest(),
             "flags": {dest: getattr(args, dest) for dest in dests} | {"seq_length": length},
@@ -145,6 +140,40 @@ class Preparation:
                 samples, chat, self.prefix, length, args.workers
             )
             return f"{self.prefix}_packed_*_document, by {self.handler}: {summary}"
+
+
+def check_prepared(prefix: str, args: Namespace) -> None:
+    """Instruction data that was prepared ahead must suit the run, as far as its record tells."""
+    dests = {flag: flag[2:].replace("-", "_") for flag in RAW_FLAGS}
+    given = {f: d for f, d in dests.items() if getattr(args, d) not in (False, _default(f))}
+    try:
+        made_from = json.loads(Path(f"{prefix}.prepared").read_bytes())["made_from"]
+    except (OSError, ValueError):  # MindSpeed-LLM's has none.
+        if given and not args.raw_data:
+            note(f"{prefix} is prepared already, so these have no effect: {' '.join(given)}")
+        return
+    flags = made_from["flags"]
+    checked = (name for name in (*INSTRUCTION_ONLY, "max_samples") if name in given.values())
+    other = [
+        f"--{name.replace('_', '-')}" for name in checked if flags[name] != getattr(args, name)
+    ]
+    if made_from["vocabulary"] != _vocabulary(load_tokenizer(args), args):
+        other.append("tokenizer")
+    if other:
+        raise AdapterError(
+            f"{prefix} was prepared with another {', '.join(other)}. Name the raw data instead."
+        )
+
+
+def _default(flag: str) -> Any:
+    return RAW_FLAGS[flag][1].get("default")
+
+
+def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:
+    if args.tokenizer_type not in HUGGING_FACE:
+        return None
+    tokens = sorted(tokenizer._tokenizer.tokenizer.get_vocab().items())
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
 
 @contextmanager

@@ -118,7 +118,14 @@ def _parquet_rows(
     _require(columns, table.schema_arrow.names, name)
     batches = table.iter_batches(256, columns=list(columns) or None, use_threads=False)
     for number, values in enumerate((row for b in batches for row in b.to_pylist()), start=1):
-        yield f"{name}, row {number}", values
+        yield f"{name}, row {number}", {key: _without_nulls(x) for key, x in values.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object in a column the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    return [_without_nulls(x) for x in value] if isinstance(value, list) else value
 
 
 def _checked_row(place: str, values: Any, columns: Sequence[str]) -> Row:

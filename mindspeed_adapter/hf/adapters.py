@@ -49,11 +49,14 @@ class Merged:
         self.base_checkpoint: str | None = record["checkpoint"]
         self.base: Any = stored
 
-    def find_base(self) -> None:
-        """Under `--lora-ckpt-filter`, the frozen weights are where the run found them."""
+    def find_base(self, is_named: bool) -> None:
+        """Under `--lora-ckpt-filter`, the frozen weights are where the run found them.
+
+        `is_named` tells that the user named `home`, which may then stand in for a lost checkpoint.
+        """
         if self.stored.shape(Weight("embedding.word_embeddings.weight", {}, cut=0)):
             return
-        if self.base_checkpoint:
+        if self.base_checkpoint and (Path(self.base_checkpoint).exists() or not is_named):
             self.base = open_checkpoint(Path(self.base_checkpoint))
             if isinstance(self.base, PerRank):
                 self.base.find_tensors(Namespace(**vars(self.settings) | self.base.arguments))

@@ -56,7 +56,7 @@ def export_model(
         settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
     else:
         if has_adapters:
-            stored.find_base()
+            stored.find_base(is_named=bool(like))
         settings.vocab_size = _vocabulary(stored, published, tokens)
     if settings.is_hybrid_model:
         _use_one_epsilon(settings)

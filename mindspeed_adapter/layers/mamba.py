@@ -100,10 +100,12 @@ class Mixer(mamba_mixer.MambaMixer):
 
 
 class Layer(MambaLayer):
-    """Adds `--recompute-norm`."""
+    """Adds the recomputation of its norm."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if not self.config.recompute_norm:
+        config = self.config
+        is_selected = config.recompute_granularity == "selective"
+        if not (config.recompute_norm or (is_selected and "layernorm" in config.recompute_modules)):
             return super().forward(*args, **kwargs)
         discarded = DiscardedOutput()
         with swapped(self.norm, forward=partial(discarded.checkpoint, self.norm.forward)):

@@ -86,12 +86,14 @@ def load_base_and_adapters(load: Callable[[], Any], chunks: list, args: Namespac
     else:
         with swapped(args, ckpt_step=None):
             _load_base(load, chunks, args, None if has_own else main)
+        _check_same_base(last, args.lora_base["checkpoint"])
     with swapped(args, load=last.root), only(chunks, last.has_base, adapters=True):
         return load()
 
 
 def _load_base(load: Callable[[], Any], chunks: list, args: Namespace, base: Stored | None) -> Any:
-    if base is None and not args.hf_model:
+    # With no other, the Hugging Face model stands in as --pretrained-checkpoint.
+    if base is None and not (args.hf_model and args.hf_model == args.pretrained_checkpoint):
         base = _inspect(args, args.pretrained_checkpoint)
         if base is None or not base.has_base:
             raise AdapterError(
@@ -105,6 +107,17 @@ def _load_base(load: Callable[[], Any], chunks: list, args: Namespace, base: Sto
         only(chunks, base=True, adapters=bool(base and base.has_adapters)),
     ):
         return load()
+
+
+def _check_same_base(adapters: Stored, now: str | None) -> None:
+    """Checkpoints are moved and copied, so two paths that differ are only a reason to say so."""
+    record = getattr(adapters.saved, "lora_base", None)
+    if record is None or (then := record["checkpoint"]) == now:
+        return
+    trained = f"{adapters.root} was trained over {then or 'the Hugging Face model'}"
+    if then and not now:
+        raise AdapterError(f"{trained}. Pass the folder above that as --pretrained-checkpoint.")
+    print_rank_0(f"mindspeed_adapter: {trained}, and is now loaded over {now}.")
 
 
 def _inspect(args: Namespace, root: str | None) -> Stored | None:

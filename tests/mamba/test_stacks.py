@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import mpu, tensor_parallel
+from megatron.core.models.gpt import GPTModel
 from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.storage import StorageTracker
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.specs.llama_spec import layer_spec
 from tests.context.traffic import Traffic
 from tests.support.ranks import run_ranks
 
@@ -170,6 +172,8 @@ def check_options():
     kept(), kept(mamba_chunk_size=32)  # These make the constants that later calls share.
     plain = kept()
     assert plain - kept(recompute_norm=True) == 2 * 64 * 16 * 4
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]}
+    assert kept(**selective) == kept(recompute_norm=True)
     assert plain - kept(recompute_activation_function=True) == 2 * 64 * 32 * 4
     assert plain - kept(loss_chunk_size=8) > 64 * VOCAB * 4 / 2
     assert kept(mamba_chunk_size=32) < plain  # It keeps a state for each chunk.
@@ -183,21 +187,24 @@ def check_options():
     with pytest.raises(AdapterError, match="has G"):
         build("MG")
 
-    # A hybrid's attention and MLP layers are the two halves of a transformer layer.
-    from megatron.core.models.gpt import GPTModel
 
-    from mindspeed_adapter.specs.llama_spec import layer_spec
-
-    gating = {"gated_linear_unit": True, "activation_func": F.silu}
-    halves = build("*-", **gating)
-    whole = GPTModel(
-        build("M", **gating).config, layer_spec, VOCAB, 64, position_embedding_type="rope"
-    )
-    weights = {n.replace("layers.1", "layers.0"): x for n, x in halves.state_dict().items()}
-    whole.load_state_dict(
-        {n.replace("final_norm", "final_layernorm"): x for n, x in weights.items()}
-    )
+def check_halves(interleaved):
+    start()
+    options = {"gated_linear_unit": True, "activation_func": F.silu}
+    options["rotary_interleaved"] = interleaved
+    halves, config = build("*-", **options), build("M", **options).config
+    whole = GPTModel(config, layer_spec, VOCAB, 64, position_embedding_type="rope")
+    weights = {
+        name.replace("layers.1", "layers.0").replace("final_norm", "final_layernorm"): x
+        for name, x in halves.state_dict().items()
+    }
+    whole.load_state_dict(weights)
     torch.testing.assert_close(losses(halves, text(2, 9)), losses(whole, text(2, 9)))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_attention_and_mlp_layers_are_the_halves_of_a_transformer_layer(interleaved):
+    run_ranks(1, check_halves, interleaved)
 
 
 def test_options_take_effect_and_misuse_is_named():

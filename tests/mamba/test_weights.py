@@ -66,7 +66,7 @@ def test_an_import_has_upstreams_keys_and_trains(source, tmp_path):
         *(f"conv1d.{kind}.{x}" for kind in ("weight", "bias") for x in "xBC"),
         *("in_proj.layer_norm_weight", "dt_bias", "A_log", "D", "norm.weight", "out_proj.weight"),
     }
-    ours = our_losses(4, "--load", tmp_path, "--use-checkpoint-args", NO_TEXT, TP2, PP2)
+    ours = our_losses(4, "--load", tmp_path, "--use-checkpoint-args", NO_TEXT, TP2, INTERLEAVED)
     assert_close(ours, their_losses(source))
 
 

@@ -23,6 +23,7 @@ RENDERED = {
     "qwen3": f"{QWEN_TURNS}<think>\n\n</think>\n\n⟦B{END}⟧\n",
     None: f"{QWEN_TURNS}⟦B{END}⟧\n",
 }
+SYSTEM = {"role": "system", "content": "S"}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 
 
@@ -44,7 +45,7 @@ def shown(chat, messages, tools=None):
 @pytest.mark.parametrize("kind", RENDERED)
 def test_each_prompt_type(tokenizer, kind):
     chat, messages = Chat(tokenizer, kind, None), turns("Q", "A", "R", "B")
-    messages.insert(0, {"role": "system", "content": "S"})
+    messages.insert(0, SYSTEM)
     assert shown(chat, messages).replace("⟦ ", " ⟦") == RENDERED[kind]
     plain = RENDERED[kind].replace("⟦", "").replace("⟧", "")
     assert chat.encode(messages, None)[0].tolist() == tokenizer.encode(
@@ -82,13 +83,14 @@ def test_an_answer_may_follow_a_tools_result_under_another_marker(model):
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = (
         "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}"
-        "{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}</s>"
+        "{% for c in m.tool_calls or [] %}"
+        "{{ c.function.name + c.function.arguments }}{% endfor %}</s>"
         "{% elif m.role == 'tool' %}{{ m.content }}<|eot_id|>"
         f"{{% else %}}{USER}{{{{ m.content }}}}{ASSISTANT}{{% endif %}}{{% endfor %}}"
     )
     messages = [*turns("Q", ""), {"role": "tool", "content": "2"}, *turns("", "B")[1:]]
     messages[1]["tool_calls"] = [CALL]
-    assert shown(Chat(tokenizer, None, None), messages).endswith(f"⟦add</s>⟧2{E}⟦B</s>⟧")
+    assert shown(Chat(tokenizer, None, None), messages).endswith(f'⟦add{{"a": 1}}</s>⟧2{E}⟦B</s>⟧')
 
 
 @pytest.mark.parametrize(
@@ -131,6 +133,14 @@ def test_what_a_template_would_lose_is_refused(tokenizer):
     calling = [*turns("Q"), {"role": "assistant", "content": "", "tool_calls": [CALL]}]
     with pytest.raises(ValueError, match="leaves out the tool 'add'"):
         Chat(tokenizer, None, None).encode(calling, None)
+    reasoned = turns("Q", "A")
+    reasoned[1]["reasoning_content"] = "why"
+    with pytest.raises(ValueError, match="leaves out 'why'"):
+        Chat(tokenizer, "llama3", None).encode(reasoned, None)
+    with pytest.raises(ValueError, match="leaves out 'Z'"):
+        Chat(tokenizer, "llama2", None).encode(
+            [*turns("Q"), SYSTEM | {"content": "Z"}, turns("", "A")[1]], None
+        )
     with pytest.raises(ValueError, match="has no tool calls"):
         Chat(tokenizer, "llama3", None).encode(calling, None)
     with pytest.raises(ValueError, match="shows 1 of its 2 answers"):

@@ -94,6 +94,21 @@ def test_adapters_load_over_a_checkpoint_under_another_layout(model, tmp_path):
     assert command("export-hf", tmp_path / "base", tmp_path / "none", "--adapter") == 1
 
 
+def test_adapters_remember_a_base_that_was_trained_further(model, tmp_path):
+    our_losses(1, "--hf-model", model, NO_TEXT, "--lr 0.01", saving(tmp_path / "full"))
+    flags = words("--hf-model", model, LORA, DENSE, FILTER, saving(tmp_path / "ckpt"), EVERY_STEP)
+    ours = our_losses(1, flags, "--pretrained-checkpoint", tmp_path / "full")
+    assert_exports(model, tmp_path, ours, adapter=False)
+    with pytest.raises(RankFailed, match=r"was trained over \S+/full/iter_0000001"):
+        our_losses(1, flags, "--load", tmp_path / "ckpt")
+
+    assert command("export-hf", tmp_path / "full", tmp_path / "base") == 0
+    (tmp_path / "full").rename(tmp_path / "moved")
+    step = tmp_path / "ckpt/iter_0000002"
+    assert command("export-hf", step, tmp_path / "again", "--hf-model", tmp_path / "base") == 0
+    assert_identical(tensors(tmp_path / "again"), tensors(tmp_path / "merged"))
+
+
 def test_mindspeeds_adapter_names_load(model, tmp_path):
     flags = words("--hf-model", model, LORA, DENSE)
     ours = our_losses(1, flags, saving(tmp_path, "torch"), EVERY_STEP)

@@ -130,6 +130,16 @@ def test_both_styles_of_tool_turns_agree(run, tmp_path, capsys):
     assert prepared(tmp_path / "out/P") == first
 
 
+def test_parquet_adds_no_nulls_to_tool_calls(run, tmp_path):
+    calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "ab"]
+    rows = [{"messages": [TURN, {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    found = []
+    for name in ("a.jsonl", "a.parquet"):
+        assert run(write(tmp_path / name, rows), "--prompt-type qwen") == 0
+        found.append(prepared(tmp_path / "out/P"))
+    assert found[0] == found[1]
+
+
 def test_the_report_counts_every_sample(run, tmp_path, capsys):
     pairs = [("Q", "A<|im_end|>"), ("Q", "x " * 99), ("x " * 99, "A"), ("Q", " "), (None, "A")]
     rows = [{"instruction": question, "output": answer} for question, answer in pairs]
@@ -149,7 +159,7 @@ GOOD, TURN = {"instruction": "Q", "output": "A"}, {"role": "user", "content": "Q
 @pytest.mark.parametrize(
     ("rows", "flags", "cause"),
     [
-        ([{"q": "Q", "a": "A"}], ["--prompt-type", "qwen"], "the columns ['q', 'a'] are not"),
+        ([{"q": "Q", "a": "A"}], ["--prompt-type", "qwen"], "found ['q', 'a']. Instructions need"),
         ([GOOD, {"instruction": "Q"}], [], "line 3: no column 'output'; found ['instruction']"),
         ([GOOD, GOOD | {"output": 1.10}], [], "line 3: expected text, not float"),
         ([GOOD | {"history": "[['a', 'b']]"}], [], "line 1: history is not valid JSON"),
@@ -157,6 +167,8 @@ GOOD, TURN = {"instruction": "Q", "output": "A"}, {"role": "user", "content": "Q
         ([GOOD], ["--map-keys", '{"query": "typo"}'], "no column 'typo'; found ['instruction'"),
         ([GOOD], ["--map-keys", '{"answer": "output"}'], "--map-keys has ['answer']"),
         ([{"messages": [TURN, TURN | {"role": "bot"}]}], [], "line 1: turn 2 needs 'role'"),
+        ([{"messages": [TURN | {"content": None}, TURN | {"role": "assistant"}]}], [], "no sample"),
+        ([{"messages": [TURN | {"role": "assistant"}]}], [], "no sample is left"),
         ([{"messages": [TURN]}], [], "no sample is left"),
         ([{"text": "T"}], ["--prompt-type", "qwen"], "--prompt-type is for instruction data"),
     ],

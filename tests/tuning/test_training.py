@@ -19,6 +19,7 @@ from mindspeed_adapter.data.samples import best_fit
 from tests.hf.models import command, save_model, tensors
 from tests.support.ranks import run_ranks
 from tests.support.recipes import run_recipe
+from tests.support.tokenizers import train_hf_tokenizer
 from tests.support.training import ROOT, losses, pretrain, run_launcher, torchrun, words
 from tests.training.test_llama_parity import INTERLEAVED, PP2, SP2
 from tests.training.test_refusals import try_each
@@ -163,6 +164,9 @@ def test_bad_flags_are_named_before_any_data_is_prepared(flags, corpus, tmp_path
         "--handler-name MOSSHandler": "MOSSHandler is not supported",
         "--map-keys {prompt:q}": "expected JSON",
         "--lora-fusion": "--lora-fusion would have no effect",
+        "--full-validation": "crashes at the first evaluation",
+        "--chat-template x": "An export would lose",
+        "--no-pad-to-seq-lengths --moe-pad-expert-input-to-capacity": "needs one length",
         "--eod-mask-loss": "for pretraining text",
     }
     common = words(flags, "--stage sft")
@@ -170,6 +174,17 @@ def test_bad_flags_are_named_before_any_data_is_prepared(flags, corpus, tmp_path
     for cause, (_, message) in zip(causes.values(), outcomes, strict=True):
         assert cause in message
     assert not list(tmp_path.iterdir())
+
+
+def test_data_prepared_ahead_must_suit_the_run(flags, model, alpaca, tmp_path):
+    other = train_hf_tokenizer(tmp_path / "tokenizer")
+    ahead = words("--output-prefix", tmp_path / "A", "--tokenizer-name-or-path", model)
+    assert command("preprocess --input", alpaca, ahead) == 0
+    common = words(flags, "--stage sft --data-path", tmp_path / "A")
+    variations = [words("--prompt-type qwen"), words("--tokenizer-name-or-path", other)]
+    ((first, second),) = run_ranks(1, try_each, common, variations).results
+    assert "with another --prompt-type" in first[1] and "with another tokenizer" in second[1]
+    assert losses(tune(1, common)) == their_curve(model, [[x] for x in prepared(tmp_path / "A")])
 
 
 @pytest.mark.recipe
@@ -207,7 +222,16 @@ def test_the_readmes_example(tmp_path, monkeypatch):
     (tmp_path / "alpaca.json").write_text(json.dumps(alpaca_rows()[:160]))
     text = (ROOT / "README.md").read_text().replace("\\\n", " ")
     given = re.search(r"-m mindspeed_adapter.posttrain_gpt (.*)", text)[1]
-    fewer = ["--train-iters", 6, "--eval-interval", 2, "--data-path", tmp_path / "alpaca.json"]
+    fewer = [
+        "--train-iters",
+        6,
+        "--eval-interval",
+        2,
+        "--split",
+        "90,10,0",
+        "--data-path",
+        tmp_path / "alpaca.json",
+    ]
     places = ["--save", tmp_path / "ckpt", "--output-prefix", tmp_path / "P"]
     log = tune(1, given, fewer, places)
     held_out = [float(x) for x in re.findall(r"validation loss at .*lm loss value: (\S+)", log)]
