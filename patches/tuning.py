@@ -127,7 +127,8 @@ def prepare_data(original: Callable, args: Any, *more: Any, **kwargs: Any) -> An
     args.variable_seq_lengths = args.no_pad_to_seq_lengths
     # One rank of each node. Where nodes share the folder, the second finds the work done.
     if os.environ.get("LOCAL_RANK", "0") == "0" and (args.raw_data or args.is_instruction_dataset):
-        from mindspeed_adapter.data.preparation import Preparation, check_prepared
+        from mindspeed_adapter.data.preparation import Preparation
+        from mindspeed_adapter.data.record import check_prepared
 
         ahead = set(_paths(args)) - {prefix for _, prefix in args.raw_data}
         for prefix in sorted(ahead) if args.is_instruction_dataset else ():

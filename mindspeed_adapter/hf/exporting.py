@@ -47,42 +47,25 @@ def export_model(
     if isinstance(stored, PerRank):
         stored.find_tensors(settings)
     tokens = tokenizer.find(arguments, homes, prefer_home=bool(like))
-    has_adapters = bool(arguments.get("lora_target_modules"))
-    if has_adapters:
+    if arguments.get("lora_target_modules"):
         stored = Merged(stored, settings, like or origin.get("name"))
+        if as_adapter:
+            # No table of the vocabulary is adapted, so this needs no frozen weight.
+            settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
+            weights = _table(stored, settings, published, config)[0]
+            with files.locked(folder), files.staged(folder, peft.CONFIG) as staging:
+                peft.write_adapter(stored, weights, staging, dtype)
+                tokenizer.write(tokens, staging)
+            return
+        stored.find_base(is_named=bool(like))
+        if not origin.get("dtype"):  # Merged weights come in fp32.
+            origin = origin | {"dtype": str(arguments["params_dtype"]).removeprefix("torch.")}
     elif as_adapter:
         raise AdapterError(f"{checkpoint} is not from a LoRA run. Remove --adapter.")
-    if as_adapter:  # No table of the vocabulary is adapted, so it needs no frozen weight.
-        settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
-    else:
-        if has_adapters:
-            stored.find_base(is_named=bool(like))
-        settings.vocab_size = _vocabulary(stored, published, tokens)
-    if settings.is_hybrid_model:
-        _use_one_epsilon(settings)
-    family, config = write_config(settings, tokens.special_ids | config)
-    for dest in differences(settings, published):
-        ours, theirs = spell(dest, getattr(settings, dest)), spell(dest, published[dest])
-        print(f"The checkpoint has {ours}, where the source model had {theirs}.", file=sys.stderr)
-    weights = list(family.weights(settings))
-    if has_adapters:
-        _check(stored.stored, [x for pair in stored.adapted(weights).values() for x in pair])
-    if not as_adapter:
-        _check(stored, weights)
-    report(
-        [
-            f"The checkpoint's tensor {name} has no place in a Hugging Face model."
-            for name in sorted(stored.extra(weights))
-        ]
-    )
-    if as_adapter:
-        with files.locked(folder), files.staged(folder, peft.CONFIG) as staging:
-            peft.write_adapter(stored, weights, staging, dtype)
-            tokenizer.write(tokens, staging)
-        return
+    settings.vocab_size = _vocabulary(stored, published, tokens)
+    weights, config = _table(stored, settings, published, tokens.special_ids | config)
+    report(list(_misfits(stored, weights)))
 
-    if has_adapters and not origin.get("dtype"):  # Merged weights come in fp32.
-        origin = origin | {"dtype": str(arguments["params_dtype"]).removeprefix("torch.")}
     if dtype:
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
     with files.locked(folder), files.staged(folder, "config.json") as staging:
@@ -91,6 +74,28 @@ def export_model(
             config[entry] = origin.get("dtype") or written
         files.write_json(staging / "config.json", config)
         tokenizer.write(tokens, staging)
+
+
+def _table(
+    stored: Any, settings: Namespace, published: dict, source: dict
+) -> tuple[list[Weight], dict]:
+    """The model's weights and its config.json. The checkpoint may hold nothing beyond them."""
+    if settings.is_hybrid_model:
+        _use_one_epsilon(settings)
+    family, config = write_config(settings, source)
+    for dest in differences(settings, published):
+        ours, theirs = spell(dest, getattr(settings, dest)), spell(dest, published[dest])
+        print(f"The checkpoint has {ours}, where the source model had {theirs}.", file=sys.stderr)
+    weights = list(family.weights(settings))
+    problems = [
+        f"The checkpoint's tensor {name} has no place in a Hugging Face model."
+        for name in sorted(stored.extra(weights))
+    ]
+    if isinstance(stored, Merged):
+        factors = [factor for pair in stored.adapted(weights).values() for factor in pair]
+        problems += _misfits(stored.stored, factors)
+    report(problems)
+    return weights, config
 
 
 def _use_one_epsilon(settings: Namespace) -> None:
@@ -120,17 +125,15 @@ def _vocabulary(stored: Sharded | PerRank, published: dict, tokens: tokenizer.Fo
     return min(max(filter(None, known)), shape[0])
 
 
-def _check(stored: Sharded | PerRank, weights: list[Weight]) -> None:
-    problems = []
+def _misfits(stored: Sharded | PerRank, weights: list[Weight]) -> Iterator[str]:
     for weight in weights:
         if (shape := stored.shape(weight)) is None:
-            problems.append(f"The tensor {weight.name} is missing from the checkpoint.")
+            yield f"The tensor {weight.name} is missing from the checkpoint."
         elif not weight.fits(shape):
-            problems.append(
+            yield (
                 f"The tensor {weight.name} has the shape {list(shape)}, and the checkpoint's "
                 f"arguments give {list(weight.shape)}."
             )
-    report(problems)
 
 
 def _tensors(

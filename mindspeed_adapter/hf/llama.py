@@ -6,23 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from mindspeed_adapter.hf import options
-from mindspeed_adapter.hf.table import Family, Option, Weight, in_layer
+from mindspeed_adapter.hf.table import Family, Option, Weight, in_layer, vocabulary
 
 
 def weights(s: Namespace) -> Iterator[Weight]:
-    table, is_tied = (s.vocab_size, s.hidden_size), not s.untie_embeddings_and_output_weights
-    yield Weight(
-        "embedding.word_embeddings.weight",
-        {"model.embed_tokens.weight": table},
-        cut=0,
-        is_padded=True,
-        twin="lm_head.weight" if is_tied else None,
-    )
+    embedding, *output = vocabulary(s, "model.embed_tokens.weight")
+    yield embedding
     for layer in range(s.num_layers):
         yield from in_layer(s, layer, [*attention(s), *mlp(s)])
     yield Weight("decoder.final_layernorm.weight", {"model.norm.weight": (s.hidden_size,)})
-    if not is_tied:
-        yield Weight("output_layer.weight", {"lm_head.weight": table}, cut=0, is_padded=True)
+    yield from output
 
 
 def attention(s: Namespace) -> Iterator[Weight]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import options
-from mindspeed_adapter.hf.table import Family, Option, Weight
+from mindspeed_adapter.hf.table import Family, Option, Weight, vocabulary
 
 DEFAULTS = {
     "mamba_chunk_size": 256,
@@ -45,20 +45,13 @@ def describe_mamba(s: Namespace) -> None:
 
 
 def weights(s: Namespace) -> Iterator[Weight]:
-    table, is_tied = (s.vocab_size, s.hidden_size), not s.untie_embeddings_and_output_weights
-    yield Weight(
-        "embedding.word_embeddings.weight",
-        {"backbone.embeddings.weight": table},
-        cut=0,
-        is_padded=True,
-        twin="lm_head.weight" if is_tied else None,
-    )
+    embedding, *output = vocabulary(s, "backbone.embeddings.weight")
+    yield embedding
     for layer in range(s.num_layers):
         for weight in _layer(s):
             yield weight.within(f"decoder.layers.{layer}", f"backbone.layers.{layer}")
     yield Weight("decoder.final_norm.weight", {"backbone.norm_f.weight": (s.hidden_size,)})
-    if not is_tied:
-        yield Weight("output_layer.weight", {"lm_head.weight": table}, cut=0, is_padded=True)
+    yield from output
 
 
 def _layer(s: Namespace) -> Iterator[Weight]:

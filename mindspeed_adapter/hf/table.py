@@ -94,6 +94,18 @@ class Weight:
         return {name: piece.flatten(0, 1) for name, piece in zip(self.parts, pieces, strict=True)}
 
 
+def vocabulary(settings: Namespace, published: str) -> Iterator[Weight]:
+    """The embedding, which is `published`, and the output layer unless the two are tied."""
+    shape = (settings.vocab_size, settings.hidden_size)
+    is_tied = not settings.untie_embeddings_and_output_weights
+    twin = "lm_head.weight" if is_tied else None
+    yield Weight(
+        "embedding.word_embeddings.weight", {published: shape}, 0, is_padded=True, twin=twin
+    )
+    if not is_tied:
+        yield Weight("output_layer.weight", {"lm_head.weight": shape}, 0, is_padded=True)
+
+
 def in_layer(settings: Namespace, layer: int, weights: Iterable[Weight]) -> Iterator[Weight]:
     """Give weights that are named within a transformer layer their full names on both sides."""
     # As `TransformerBlock.sharded_state_dict` decides.

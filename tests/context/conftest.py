@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 from mindspeed_adapter.ops import dispatch
-from mindspeed_adapter.patches import context_parallel
 from tests.context import models, operator_checks
 from tests.context.cases import CASES, FAULTS, FULL, IN_LANE
 from tests.support.npu import calls, enter_lane
@@ -16,7 +15,6 @@ from tests.support.ranks import run_ranks
 def measure(names, references, in_lane):
     if in_lane:
         enter_lane()
-    del context_parallel.REFUSED["mamba_cp_algo"]  # Its layout is ready before its layers are.
     found = {}
     with mock.patch.object(dispatch, "_log_once") as log:
         for name in sorted(names, key=lambda n: (CASES[n].cp, CASES[n].tp, CASES[n].ep)):

@@ -145,7 +145,7 @@ HYBRID = {"context_parallel_algo": "hybrid_cp_algo"}
         ),
         ({"ulysses_degree_in_cp": 2}, "would have no effect"),
         ({"context_parallel_algo": "megatron_cp_algo", "cp_comm_type": "a2a"}, "disagree"),
-        ({"context_parallel_algo": "mamba_cp_algo"}, "no Mamba layers"),
+        ({"context_parallel_algo": "mamba_cp_algo"}, "Use 4 or 8 heads, or fewer ranks"),
         ({"context_parallel_algo": "adaptive_cp_algo"}, "S x S mask"),
         ({"context_parallel_algo": "ring"}, "ring is unknown"),
         ({"cp_comm_type": "ring"}, "ring is unknown"),

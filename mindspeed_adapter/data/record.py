@@ -1,0 +1,129 @@
+"""`PREFIX.prepared`: what prepared data was made from."""
+
+import hashlib
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from mindspeed_adapter.data.options import RAW_FLAGS
+from mindspeed_adapter.data.prompts import PROMPT_TYPES
+from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer
+from mindspeed_adapter.errors import AdapterError
+
+RECORD_VERSION = 1
+INSTRUCTION_ONLY = ("map_keys", "prompt_type", "enable_thinking")
+
+
+def path_of(prefix: str) -> Path:
+    return Path(f"{prefix}.prepared")
+
+
+def write(path: Path, made_from: dict[str, Any], outputs: list[str], report: str) -> None:
+    """It comes last, and has each file's time, so it vouches for no other run's files."""
+    known = {"made_from": made_from, "files": _sizes(outputs), "report": report}
+    path.write_text(json.dumps(known, indent=2))
+
+
+def report_if_current(path: Path, made_from: dict[str, Any], outputs: list[str]) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        known = json.loads(path.read_bytes())
+        if (known["made_from"], known["files"]) == (made_from, _sizes(outputs)):
+            return known["report"]
+    return None
+
+
+def _sizes(outputs: list[str]) -> list[list[int]]:
+    found = (os.stat(prefix + end) for prefix in outputs for end in (".bin", ".idx"))
+    return [[each.st_size, each.st_mtime_ns] for each in found]
+
+
+def fingerprint(
+    paths: list[Path], tokenizer: Any, args: Namespace, length: int | None
+) -> dict[str, Any]:
+    dests = [flag[2:].replace("-", "_") for flag in RAW_FLAGS if flag != "--workers"]
+    dests += [dest for dest in vars(args) if dest.startswith("tokenizer_") and "special" in dest]
+    if args.tokenizer_type in HUGGING_FACE:
+        inner = tokenizer._tokenizer.tokenizer
+        rules = (
+            inner.backend_tokenizer.to_str() if inner.is_fast else sorted(inner.get_vocab().items())
+        )
+        template = PROMPT_TYPES.get(args.prompt_type) or inner.chat_template
+        described = repr((rules, inner.special_tokens_map, template))
+    else:
+        models = filter(None, (args.tokenizer_model, args.vocab_file, args.merge_file))
+        described = repr((args.tokenizer_type, tokenizer.vocab_size, *map(_digest, models)))
+    return {
+        "version": RECORD_VERSION,
+        "vocabulary": _vocabulary(tokenizer, args),
+        "data": [_digest(path) for path in paths],
+        "tokenizer": hashlib.sha256(described.encode()).hexdigest(),
+        "flags": {dest: getattr(args, dest) for dest in dests} | {"seq_length": length},
+    }
+
+
+def check_prepared(prefix: str, args: Namespace) -> None:
+    """Instruction data that was prepared ahead must suit the run, as far as its record tells."""
+    dests = {flag: flag[2:].replace("-", "_") for flag in RAW_FLAGS}
+    given = {f: d for f, d in dests.items() if getattr(args, d) not in (False, _default(f))}
+    try:
+        made_from = json.loads(path_of(prefix).read_bytes())["made_from"]
+    except (OSError, ValueError):  # MindSpeed-LLM's has none.
+        if given and not args.raw_data:
+            note(f"{prefix} is prepared already, so these have no effect: {' '.join(given)}")
+        return
+    flags = made_from["flags"]
+    checked = (name for name in (*INSTRUCTION_ONLY, "max_samples") if name in given.values())
+    other = [
+        f"--{name.replace('_', '-')}" for name in checked if flags[name] != getattr(args, name)
+    ]
+    if made_from["vocabulary"] != _vocabulary(load_tokenizer(args), args):
+        other.append("tokenizer")
+    if other:
+        raise AdapterError(
+            f"{prefix} was prepared with another {', '.join(other)}. Name the raw data instead."
+        )
+
+
+def _default(flag: str) -> Any:
+    return RAW_FLAGS[flag][1].get("default")
+
+
+def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:
+    if args.tokenizer_type not in HUGGING_FACE:
+        return None
+    tokens = sorted(tokenizer._tokenizer.tokenizer.get_vocab().items())
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+
+
+@contextmanager
+def locked(record: Path) -> Iterator[None]:
+    lock = record.with_name(f".{record.name}.lock")
+    try:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock):
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+    except OSError as error:
+        raise AdapterError(f"cannot write the dataset in {record.parent}: {error}") from error
+
+
+def _digest(path: str | Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise AdapterError(f"cannot read {path}: {error}") from error
+
+
+def note(message: str) -> None:
+    tqdm.write(f"preprocess: {message}", file=sys.stderr)
