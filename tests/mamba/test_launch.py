@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.ranks import run_ranks
@@ -57,11 +58,16 @@ def test_a_packed_hybrid_trains_alike_on_any_layout_and_resumes(data_flags, tmp_
 
 
 def counted_and_logged_flops(flags):
-    """For one step's products with weights. The scan's are batched, and not among them."""
+    """For one step's products with weights. The scan's have no side of the hidden size."""
     from megatron.training import get_args
     from megatron.training.training import num_floating_point_operations
 
-    with FlopCounterMode(display=False) as counter:
+    def with_weights(left, right, **_):
+        return 2 * left[0] * right.numel() * (32 in right)
+
+    with FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.mm: with_weights}
+    ) as counter:
         run_launcher(flags, MAIN)
     products = {str(op): n for op, n in counter.get_flop_counts()["Global"].items()}
     return products["aten.mm"], num_floating_point_operations(get_args(), 4)
@@ -76,7 +82,7 @@ def counted_and_logged_flops(flags):
     ],
 )
 def test_logged_flops_follow_the_inner_width(data_flags, flags, inner):
-    flags = words(MAMBA, data_flags, flags, "--train-iters 1 --log-throughput")
+    flags = words(MAMBA, data_flags, flags, "--train-iters 1 --log-throughput --mamba-chunk-size 5")
     outcome = run_ranks(1, counted_and_logged_flops, flags)
     products, logged = outcome.results[0]
     scan = 3 * 7 * (4 * 16) * inner * 4 * 2  # Upstream's count: tokens, width, state, layers.

@@ -124,6 +124,7 @@ def assert_parity(expected, world_size, *flags, bounds=FP32, prepare=None):
 def train_and_compare(expected, flags, prepare=None):
     """On one rank. Returns {kind: (error, where)}, and the names of the rank's parameters."""
     from megatron.core import mpu
+    from megatron.training import get_args
     from megatron.training.arguments import parse_and_validate_args
 
     from mindspeed_adapter.training import gpt
@@ -176,11 +177,11 @@ def train_and_compare(expected, flags, prepare=None):
         batches = expected.losses.unflatten(
             0, (-1, mpu.get_data_parallel_world_size(), MICRO_BATCH)
         )
-        # Under context parallelism, this serves only the contiguous layout.
-        slices = batches[:, mpu.get_data_parallel_rank()].chunk(
-            mpu.get_context_parallel_world_size(), -1
-        )
-        note("loss", "per token", torch.stack(losses) - slices[mpu.get_context_parallel_rank()])
+        wanted = batches[:, mpu.get_data_parallel_rank()]
+        if get_args().hybrid_layer_pattern:  # Each rank has a slice. Other tests cut their own.
+            group = mpu.get_context_parallel_group()
+            wanted = wanted.chunk(group.size(), -1)[group.rank()]
+        note("loss", "per token", torch.stack(losses) - wanted)
     return worst, [name for name, _ in parameters]
 
 
