@@ -52,7 +52,8 @@ def export_model(
         if as_adapter:
             # No table of the vocabulary is adapted, so this needs no frozen weight.
             settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
-            weights = _table(stored, settings, published, config)[0]
+            weights = _table(settings, published, config)[0]
+            report(list(_leftovers(stored, weights)))
             with files.locked(folder), files.staged(folder, peft.CONFIG) as staging:
                 peft.write_adapter(stored, weights, staging, dtype)
                 tokenizer.write(tokens, staging)
@@ -63,8 +64,8 @@ def export_model(
     elif as_adapter:
         raise AdapterError(f"{checkpoint} is not from a LoRA run. Remove --adapter.")
     settings.vocab_size = _vocabulary(stored, published, tokens)
-    weights, config = _table(stored, settings, published, tokens.special_ids | config)
-    report(list(_misfits(stored, weights)))
+    weights, config = _table(settings, published, tokens.special_ids | config)
+    report([*_misfits(stored, weights), *_leftovers(stored, weights)])
 
     if dtype:
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
@@ -76,26 +77,24 @@ def export_model(
         tokenizer.write(tokens, staging)
 
 
-def _table(
-    stored: Any, settings: Namespace, published: dict, source: dict
-) -> tuple[list[Weight], dict]:
-    """The model's weights and its config.json. The checkpoint may hold nothing beyond them."""
+def _table(settings: Namespace, published: dict, source: dict) -> tuple[list[Weight], dict]:
+    """The model's weights and its config.json."""
     if settings.is_hybrid_model:
         _use_one_epsilon(settings)
     family, config = write_config(settings, source)
     for dest in differences(settings, published):
         ours, theirs = spell(dest, getattr(settings, dest)), spell(dest, published[dest])
         print(f"The checkpoint has {ours}, where the source model had {theirs}.", file=sys.stderr)
-    weights = list(family.weights(settings))
-    problems = [
-        f"The checkpoint's tensor {name} has no place in a Hugging Face model."
-        for name in sorted(stored.extra(weights))
-    ]
+    return list(family.weights(settings)), config
+
+
+def _leftovers(stored: Any, weights: list[Weight]) -> Iterator[str]:
+    """What is wrong with the tensors that the checkpoint has beyond `weights`."""
+    for name in sorted(stored.extra(weights)):
+        yield f"The checkpoint's tensor {name} has no place in a Hugging Face model."
     if isinstance(stored, Merged):
         factors = [factor for pair in stored.adapted(weights).values() for factor in pair]
-        problems += _misfits(stored.stored, factors)
-    report(problems)
-    return weights, config
+        yield from _misfits(stored.stored, factors)
 
 
 def _use_one_epsilon(settings: Namespace) -> None:
