@@ -72,7 +72,7 @@ def fingerprint(
 def check_prepared(prefix: str, args: Namespace) -> None:
     """Instruction data that was prepared ahead must suit the run, as far as its record tells."""
     dests = {flag: flag[2:].replace("-", "_") for flag in RAW_FLAGS}
-    given = {f: d for f, d in dests.items() if getattr(args, d) not in (False, _default(f))}
+    given = {f: d for f, d in dests.items() if getattr(args, d) != _default(f)}
     try:
         made_from = json.loads(path_of(prefix).read_bytes())["made_from"]
     except (OSError, ValueError):  # MindSpeed-LLM's has none.
@@ -93,7 +93,8 @@ def check_prepared(prefix: str, args: Namespace) -> None:
 
 
 def _default(flag: str) -> Any:
-    return RAW_FLAGS[flag][1].get("default")
+    parsing = RAW_FLAGS[flag][1]
+    return False if parsing.get("action") == "store_true" else parsing.get("default")
 
 
 def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:

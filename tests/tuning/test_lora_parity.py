@@ -18,7 +18,7 @@ from mindspeed_adapter.patching import wrap
 from tests.hf import moe_models
 from tests.hf.test_moe_parity import BOTH, EP2, GROUPED, OVERLAP
 from tests.support import llama, mamba, parity
-from tests.support.npu import enter_lane
+from tests.support.npu import count_operators, enter_lane
 from tests.support.ranks import run_ranks
 from tests.support.training import words
 from tests.training.test_llama_parity import CHEAP, FULL, INTERLEAVED, OVERLAPS, PP2, SP2, TP2
@@ -153,8 +153,12 @@ def small_update_in_bf16(fused):
     )
     adapt(layer.requires_grad_(False), config, [], 0)
     layer.lora_A.data[:], layer.lora_B.data[:] = torch.tensor([1.0, 0.0]), 2.0**-12
-    return layer(torch.tensor([[[1.0, -1.0]]], dtype=torch.bfloat16))[0].item()
+    with count_operators() as counts:
+        out = layer(torch.tensor([[[1.0, -1.0]]], dtype=torch.bfloat16))[0]
+    return out.item(), counts["aten.add"]
 
 
 def test_fusion_keeps_an_update_that_the_weight_would_round_away():
-    assert run_ranks(1, small_update_in_bf16, True).results == [2.0**-12]
+    """It also needs no sum of its own."""
+    assert run_ranks(1, small_update_in_bf16, True).results == [(2.0**-12, 0)]
+    assert run_ranks(1, small_update_in_bf16, False).results == [(2.0**-12, 1)]

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mindspeed_adapter.data.instructions import prefixes
 from mindspeed_adapter.data.samples import best_fit
+from mindspeed_adapter.patching import wrap
 from tests.hf.models import command, save_model, tensors
 from tests.support.ranks import run_ranks
 from tests.support.recipes import run_recipe
@@ -176,14 +177,36 @@ def test_bad_flags_are_named_before_any_data_is_prepared(flags, corpus, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+def micro_batch_lengths(flags):
+    lengths = []
+
+    @wrap("mindspeed_adapter.training.gpt:masked_loss", reason="A probe.")
+    def record(original, mask, *args):
+        lengths.append(mask.shape[1])
+        return original(mask, *args)
+
+    run_launcher(flags, MAIN)
+    return lengths
+
+
+def test_a_micro_batch_is_padded_only_to_its_longest_sample(flags, tmp_path):
+    flags += words("--no-pad-to-seq-lengths --pad-to-multiple-of 5")
+    (found,) = run_ranks(1, micro_batch_lengths, flags).results
+    sizes = [len(ids) for ids, _ in prepared(tmp_path / "P")]
+    longest = [max(sizes[at : at + 2]) for at in range(0, 8, 2)]
+    assert found == [size + -size % 5 for size in longest] and max(found) < 192
+
+
 def test_data_prepared_ahead_must_suit_the_run(flags, model, alpaca, tmp_path):
     other = train_hf_tokenizer(tmp_path / "tokenizer")
     ahead = words("--output-prefix", tmp_path / "A", "--tokenizer-name-or-path", model)
     assert command("preprocess --input", alpaca, ahead) == 0
     common = words(flags, "--stage sft --data-path", tmp_path / "A")
     variations = [words("--prompt-type qwen"), words("--tokenizer-name-or-path", other)]
-    ((first, second),) = run_ranks(1, try_each, common, variations).results
+    variations.append(words("--enable-thinking false"))
+    ((first, second, third),) = run_ranks(1, try_each, common, variations).results
     assert "with another --prompt-type" in first[1] and "with another tokenizer" in second[1]
+    assert "with another --enable-thinking" in third[1]
     assert losses(tune(1, common)) == their_curve(model, [[x] for x in prepared(tmp_path / "A")])
 
 
