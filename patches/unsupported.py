@@ -13,10 +13,6 @@ feature = Feature("unsupported")
 NEEDS_TE = "It needs Transformer Engine, which runs only on CUDA."
 NEEDS_CUDA = "It needs CUDA or NCCL."
 NO_YAML = "It discards the other flags, and skips the adapter's checks."
-WHOLE_EXPERTS = (
-    "Use --expert-tensor-parallel-size 1, with EP multiplied by TP. Do not load a checkpoint that "
-    "was made for this flag: its experts lie otherwise, and it may not say so."
-)
 ALWAYS = Condition("always", lambda: True)
 WEIGHT_SHARDS = {
     "tensor_parallel_num_weight_shards": "tensor_model_parallel_size",
@@ -53,14 +49,12 @@ REFUSALS = [
             "--log-max-attention-logit",
             "--mla-down-proj-fusion",
             "--moe-router-fusion",
-            "--optimizer-cpu-offload",
             "--overlap-moe-expert-parallel-comm",
             "--qk-clip",
             "--symmetric-ar-type",
             "--te-rng-tracker",
             "--tp-comm-overlap",
             "--use-grouped-gemm-for-dense-mlp",
-            "--use-precision-aware-optimizer",
             "--use-te-activation-func",
             "--use-transformer-engine-op-fuser",
         )
@@ -86,7 +80,6 @@ REFUSALS = [
             "--moe-paged-stash",
             "--nvtx-ranges",
             "--optimizer-cuda-graph",
-            "--profile",
             "--record-memory-history",
             "--use-megatron-fsdp",
             "--use-sharp",
@@ -120,13 +113,6 @@ def refuse(settings: Any) -> Iterator[str]:
 for _dest in WEIGHT_SHARDS:
     feature.flag(f"--{_dest.replace('_', '-')} above the TP size", NEEDS_TE, status="refused")
 feature.flag("--yaml-cfg", NO_YAML, status="refused")
-feature.flag("--moe-tp-extend-ep", WHOLE_EXPERTS, status="refused", action="store_true")
-
-
-@feature.check
-def refuse_extended_experts(args: Any) -> Iterator[str]:
-    if args.moe_tp_extend_ep:
-        yield f"--moe-tp-extend-ep is not supported here. {WHOLE_EXPERTS}"
 
 
 @feature.check

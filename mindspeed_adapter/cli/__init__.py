@@ -14,6 +14,8 @@ from mindspeed_adapter.errors import AdapterError
 COMMANDS = {
     "doctor": "report the platform, the versions and known conflicts",
     "selftest": "check each operator, and under torchrun the collectives, on this device",
+    "flags": "list the launch flags that the adapter adds or changes, each with its status",
+    "plan": "check a job's flags and estimate its memory and traffic, with no device or data",
     "patches": "list the patches, or check them against the installed Megatron",
     "preprocess": "turn raw text or instructions into indexed datasets",
     "import-hf": "write a Hugging Face model as a Megatron checkpoint",
