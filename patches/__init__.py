@@ -26,6 +26,7 @@ PLATFORM_MODULES = (
     "logs",
 )
 FEATURE_MODULES = (
+    "rl",  # First, since it implies flags that the others read.
     "without_te",
     "unsupported",
     "mindspeed_flags",

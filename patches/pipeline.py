@@ -1,0 +1,3 @@
+from mindspeed_adapter.patches.feature import Feature
+
+feature = Feature("pipeline")
