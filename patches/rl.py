@@ -17,7 +17,8 @@ OF_PRETRAINING = """
     step_batch_size_schedule exit_interval exit_duration_in_mins exit_signal_handler profile
     tensorboard_dir wandb_project non_persistent_ckpt_type log_throughput log_params_norm
     check_for_spiky_loss check_weight_hash_across_dp_replicas_interval perform_rl_step stage
-    is_instruction_dataset reset_attention_mask reset_position_ids pack neat_pack
+    check_for_large_grads is_instruction_dataset reset_attention_mask reset_position_ids
+    pack neat_pack fix_sub_seq_length prompt_type map_keys max_samples
 """.split()  # noqa: SIM905
 INCOMPATIBLE = {
     "calculate_per_token_loss": "The loss is a mean over responses.",
@@ -145,6 +146,7 @@ def imply_megatron_flags(args: Namespace) -> None:
         return
     args.bf16 = not (args.fp16 or args.fp32)
     args.use_distributed_optimizer = True
+    args.check_for_nan_in_loss_and_grad = False  # It needs Megatron's loop. Ours always checks.
     args.micro_batch_size = args.micro_batch_size or 1
     args.pretrained_checkpoint = args.pretrained_checkpoint or args.ref_load
     if args.eps_clip_high is None:

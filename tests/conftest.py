@@ -5,6 +5,7 @@ from pathlib import Path
 # Before torch loads. The suite runs on the CPU, over loopback, whatever the machine has.
 os.environ["MINDSPEED_ADAPTER_PLATFORM"] = "cpu"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that runs here for another purpose.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 

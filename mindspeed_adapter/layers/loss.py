@@ -16,17 +16,27 @@ def loss_from_logits(model: Any, labels: Tensor, logits: Tensor) -> Tensor:
     return cross_entropy(logits, labels.T, None if is_gathered else model.tp_group).T.contiguous()
 
 
-def loss_in_chunks(
+def loss_in_chunks(*, output_layer: Any, labels: Tensor, **given: Any) -> Tensor:
+    """An `output_processor` for `GPTModel`. labels: [B, S]. Returns [B, S]."""
+
+    def losses(hidden: Tensor, weight: Tensor, group: Any) -> Tensor:
+        chunk = output_layer.config.loss_chunk_size
+        return linear_cross_entropy(hidden, weight, labels.T, chunk, group)
+
+    return through_output_layer(losses, output_layer=output_layer, **given).T.contiguous()
+
+
+def through_output_layer(
+    function: Callable[[Tensor, Tensor, Any], Tensor],
     *,
     hidden_states: Tensor,
     output_layer: Any,
     output_weight: Tensor | None,
-    labels: Tensor,
     scale_logits: Callable[[Tensor], Tensor],
     **_: Any,
 ) -> Tensor:
-    """An `output_processor` for `GPTModel`. hidden_states: [S, B, H]. labels: [B, S]."""
-    group, chunk = output_layer.tp_group, output_layer.config.loss_chunk_size
+    """`function(hidden [S, B, H], weight [V / TP, H], group)` in place of the layer's product."""
+    group = output_layer.tp_group
 
     def project(
         input: Tensor, weight: Tensor, sequence_parallel: bool, allreduce_dgrad: bool, **_: Any
@@ -36,9 +46,8 @@ def loss_in_chunks(
         elif allreduce_dgrad:
             input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
         # The layer has no bias, so scaling its input scales the logits.
-        return linear_cross_entropy(scale_logits(input), weight, labels.T, chunk, group)
+        return function(scale_logits(input), weight, group)
 
     # The layer itself is called, because its hook waits for an overlapped parameter gather.
     with swapped(output_layer, _forward_impl=project):
-        loss = output_layer(hidden_states, weight=output_weight, runtime_gather_output=False)[0]
-    return loss.T.contiguous()
+        return output_layer(hidden_states, weight=output_weight, runtime_gather_output=False)[0]

@@ -1,0 +1,167 @@
+"""What runs in Ray's workers: a training rank, and the host of an engine's devices.
+
+They import torch only once told which devices to see, because that is read at import.
+"""
+
+import importlib.metadata
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mindspeed_adapter import platforms
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.rl.cluster import Actor
+from mindspeed_adapter.rl.engine import sglang
+
+
+def _store(address: tuple[str, int], timeout: float) -> Any:
+    import torch.distributed as dist
+
+    return dist.TCPStore(*address, timeout=timedelta(seconds=timeout))
+
+
+class Rank(Actor):
+    def start(self, words: list[str], environ: dict[str, str], store: tuple[str, int]) -> tuple:
+        """Returns the rollouts and prompts that its checkpoint has done."""
+        os.environ.update(environ)
+        from mindspeed_adapter.rl import options, sync, trainer, weights
+
+        self.args = args = options.parse(words)
+        self.store = _store(store, args.rollout_timeout)
+        self.trainer = trainer.Trainer(args, self.store)
+        self.publisher = weights.Publisher(args, self.trainer.model)
+        self.encoder = sync.Encoder(
+            args.update_weight_encoding,
+            args.update_weight_buffer_size,
+            deltas=args.update_weight_mode == "delta",
+            sender=self.publisher.stage,
+            senders=args.pipeline_model_parallel_size,
+        )
+        return args.iteration, args.consumed_train_samples
+
+    def connect(self, receivers: int) -> None:
+        from mindspeed_adapter.rl.transport import Channel
+
+        if self.publisher.is_sender:
+            stage, timeout = self.publisher.stage, self.args.rollout_timeout
+            self.channel = Channel(self.store, stage, 0, 1 + receivers, timeout)
+
+    def train(self, samples: list) -> list[dict[str, float]]:
+        return self.trainer.train(samples)
+
+    def save(self, rollouts: int, prompts: int, is_last: bool) -> None:
+        self.trainer.save(rollouts, prompts, is_last)
+
+    def publish(self, version: int, full: bool, folder: Path | None) -> tuple[int, int, int]:
+        """Returns the bytes that this rank sent, and its changed and total elements."""
+        from mindspeed_adapter.rl.transport import write_part
+
+        tensors, size = self.publisher.tensors(), 0
+        if not self.publisher.is_sender:
+            next(tensors, None)
+            return 0, 0, 0
+        for index, part in enumerate(self.encoder.encode(tensors, version, full)):
+            size += len(part)
+            if folder:
+                write_part(folder, self.publisher.stage, index, part)
+            else:
+                self.channel.send(part)
+        if not folder:
+            self.channel.send(b"")
+        return size, self.encoder.changed, self.encoder.total
+
+    def commit(self, acknowledgements: list[dict[int, str]]) -> None:
+        for receipts in acknowledgements if self.publisher.is_sender else ():
+            self.encoder.commit(receipts)
+
+
+class Host(Actor):
+    """It runs one node's share of one engine. The first on each node is also its receiver."""
+
+    process: subprocess.Popen | None = None
+    scratch: Path | None = None
+
+    def start(self, args: Namespace, environ: dict[str, str]) -> None:
+        os.environ.update(environ)
+        self.args = args
+        if args.rollout_engine == "sglang":
+            try:
+                release = importlib.metadata.version("sglang")
+            except importlib.metadata.PackageNotFoundError as error:
+                raise AdapterError(
+                    f"SGLang is not installed on {socket.gethostname()}. Install it, or pass "
+                    "--rollout-engine embedded."
+                ) from error
+            self.options = sglang.command_line(args.sglang, release, platforms.current().name)
+
+    def copy_checkpoint(self, name: str) -> Path:
+        """Become this node's receiver. Returns the folder that its engines load."""
+        from mindspeed_adapter.rl.sync import Receiver
+
+        args = self.args
+        self.scratch = Path(args.update_weight_local_dir, name)
+        self.receiver = Receiver(
+            args.hf_model,
+            self.scratch / "model",
+            chunk_bytes=args.sglang_update_weight_delta_chunk_bytes,
+            workers=args.sglang_update_weight_delta_read_workers,
+        )
+        return self.receiver.folder
+
+    def connect(self, store: tuple[str, int], rank: int, receivers: int) -> None:
+        from mindspeed_adapter.rl.transport import Channel
+
+        timeout, senders = self.args.rollout_timeout, range(self.args.pipeline_model_parallel_size)
+        client = _store(store, timeout)
+        self.channels = [Channel(client, each, rank, 1 + receivers, timeout) for each in senders]
+
+    def receive(self, version: int, folder: Path | None) -> dict[int, str] | str:
+        """Returns the receipts, or why the update was refused."""
+        from mindspeed_adapter.rl.sync import UpdateError
+        from mindspeed_adapter.rl.transport import parts_in, receive_all
+
+        with tempfile.TemporaryDirectory(dir=self.scratch) as inbox:
+            if not folder:
+                receive_all(self.channels, folder := Path(inbox))
+            try:
+                return self.receiver.apply(parts_in(folder), version)
+            except UpdateError as error:
+                return f"{socket.gethostname()}: {error}"
+
+    def free_ports(self, address: str) -> list[int]:
+        with socket.create_server((address, 0)) as one, socket.create_server((address, 0)) as two:
+            return [one.getsockname()[1], two.getsockname()[1]]
+
+    def launch(self, common: list[str], parallel: list[str]) -> None:
+        """`parallel` are the options that only SGLang has."""
+        self.end_engine()
+        command = ["mindspeed_adapter.rl.engine.embedded", *common]
+        if self.args.rollout_engine == "sglang":
+            command = ["sglang.launch_server", *common, *parallel, *self.options]
+        self.process = subprocess.Popen([sys.executable, "-m", *command])
+
+    def exit_status(self) -> int | None:
+        return self.process.poll() if self.process else None
+
+    def end_engine(self) -> None:
+        if self.process and self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.kill()
+            for child in filter(psutil.Process.is_running, family):
+                child.kill()
+            self.process.wait()
+            psutil.wait_procs(family, timeout=30)  # They hold the devices until then.
+
+    def close(self) -> None:
+        self.end_engine()
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)

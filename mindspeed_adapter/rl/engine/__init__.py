@@ -1,0 +1,1 @@
+"""Inference engines, and the one client that speaks to them."""

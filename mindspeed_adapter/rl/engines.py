@@ -1,0 +1,106 @@
+"""The driver's view of the engines: starting them, generating, reloading and restarting."""
+
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.rl.cluster import wait_for
+from mindspeed_adapter.rl.engine.client import Client, EngineDown, Reply
+
+IN_FLIGHT = 512  # Requests at one engine.
+RESTARTS = 2  # Of one engine, for one piece of work.
+
+
+class Node(NamedTuple):
+    """One node's share of an engine."""
+
+    host: Any
+    address: str
+
+
+class Engine:
+    def __init__(self, args: Namespace, nodes: list[Node], folder: str) -> None:
+        self.folder = folder
+        self.args, self.nodes = args, nodes if args.rollout_engine == "sglang" else nodes[:1]
+        self.version: int | None = None  # None until it has started.
+
+    def serve(self, version: int) -> None:
+        """Load what the receivers hold, which is `version`."""
+        was_running, self.version = self.version is not None, version
+        if was_running:
+            self._persist(lambda: self.client.load(self.folder, version))
+        else:
+            self._start()
+
+    def generate(self, requests: list[dict[str, Any]]) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+
+        def ask(index: int) -> None:
+            replies[index] = self.client.generate(version=self.version or 0, **requests[index])
+
+        def ask_all() -> None:
+            with ThreadPoolExecutor(IN_FLIGHT) as threads:
+                list(threads.map(ask, sorted(set(range(len(requests))) - replies.keys())))
+
+        self._persist(ask_all)
+        return [replies[index] for index in range(len(requests))]
+
+    def _persist(self, work: Callable[[], None]) -> None:
+        for _ in range(RESTARTS):
+            try:
+                return work()
+            except EngineDown as error:
+                print(f"mindspeed_adapter: {error} Restarting it.", flush=True)
+                self._start()
+        return work()
+
+    def _start(self) -> None:
+        args, (first, address) = self.args, self.nodes[0]
+        port, meeting = wait_for([first.free_ports.remote(address)])[0]
+        launches = []
+        for rank, node in enumerate(self.nodes):
+            common = ["--model-path", self.folder, "--weight-version", self.version]
+            common += ["--host", node.address, "--port", port]
+            parallel = ["--tp-size", args.rollout_num_gpus_per_engine, "--nnodes", len(self.nodes)]
+            parallel += ["--node-rank", rank, "--dist-init-addr", f"{address}:{meeting}"]
+            launches.append(
+                node.host.launch.remote(*(list(map(str, x)) for x in (common, parallel)))
+            )
+        wait_for(launches)
+        self.client = Client(f"http://{address}:{port}", args.rollout_timeout)
+        deadline = time.monotonic() + args.rollout_timeout
+        while not self.client.is_healthy():
+            statuses = wait_for([node.host.exit_status.remote() for node in self.nodes])
+            if ended := [status for status in statuses if status is not None]:
+                raise AdapterError(
+                    f"The engine on {address} exited with status {ended[0]} while starting. Its "
+                    "output is above."
+                )
+            if time.monotonic() > deadline:
+                raise AdapterError(f"The engine on {address} did not start in --rollout-timeout.")
+            time.sleep(0.2)
+
+
+def on_each(engines: list[Engine], work: Callable[..., Any], *arguments: Any) -> list:
+    """`work(engine, *argument)` for all the engines at once."""
+    threads = ThreadPoolExecutor(len(engines))
+    try:
+        return list(threads.map(work, engines, *arguments))
+    finally:
+        threads.shutdown(wait=False)
+
+
+def serve(engines: list[Engine], version: int) -> None:
+    on_each(engines, partial(Engine.serve, version=version))
+
+
+def generate(engines: list[Engine], groups: list[list[dict[str, Any]]]) -> list[Reply]:
+    """A prompt's requests go to one engine, which may then share its prefix."""
+    count = len(engines)
+    shares = [[request for group in groups[at::count] for request in group] for at in range(count)]
+    replies = [iter(own) for own in on_each(engines, Engine.generate, shares)]
+    return [next(replies[at % count]) for at, group in enumerate(groups) for _ in group]

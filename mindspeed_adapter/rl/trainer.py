@@ -1,0 +1,178 @@
+"""One Megatron rank: it turns scored samples into optimizer steps."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import mpu
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.enums import ModelType
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.utils import get_model_config, unwrap_model
+from megatron.training import async_utils, checkpointing, training
+from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.initialize import initialize_megatron
+from torch import Tensor
+
+from mindspeed_adapter.checkpoints.names import is_extra_state
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.source import Source
+from mindspeed_adapter.patching.swap import swapped
+from mindspeed_adapter.platforms.devices import default_device
+from mindspeed_adapter.rl.batching import share
+from mindspeed_adapter.rl.objective import METRICS, Sample, response_loss
+from mindspeed_adapter.rl.scoring import Batch
+from mindspeed_adapter.training.gpt import embedding_ranks
+
+Packs = list[list[Sample]]
+Scores = dict[int, Tensor]  # By a sample's `id`. Only the last stage has any.
+
+
+class Trainer:
+    """Every method is a collective."""
+
+    def __init__(self, args: Namespace, store: Any = None) -> None:
+        self.args, self.vocabulary = args, Source(args.hf_model).settings["vocab_size"]
+        initialize_megatron(get_embedding_ranks=embedding_ranks, store=store)
+        self.model, self.optimizer, self.schedule = training.setup_model_and_optimizer(
+            ModelType.encoder_or_decoder,
+            checkpointing_context={},
+            cfg_container=pretrain_cfg_container_from_args(args, gpt_config_from_args(args)),
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        )
+        config = get_model_config(self.model[0])
+        config.variable_seq_lengths = True
+        config.grad_scale_func = self.optimizer.scale_loss
+        config.finalize_model_grads_func = finalize_model_grads
+        if args.overlap_grad_reduce:
+            holds = [chunk.no_sync for chunk in self.model]
+            config.no_sync_func = holds if len(holds) > 1 else holds[0]
+        self.reference = self._read_reference() if args.use_kl_loss else None
+
+    def train(self, samples: list[Sample]) -> list[dict[str, float]]:
+        """One step for each `--global-batch-size` samples. Returns each step's metrics."""
+        size, steps = self.args.global_batch_size, []
+        for start in range(0, len(samples), size):
+            batch = samples[start : start + size]
+            shares = share(self.args, [len(sample.tokens) for sample in batch])
+            steps.append(
+                [[batch[i] for i in pack] for pack in shares[mpu.get_data_parallel_rank()]]
+            )
+        ref: Scores = {}
+        if self.reference is not None:
+            with self._as_reference():
+                ref = self.log_probabilities(*steps)
+        old = self.log_probabilities(*steps)
+        return [self.update(self.backward(packs, old, ref)) for packs in steps]
+
+    @torch.no_grad()
+    def log_probabilities(self, *steps: Packs) -> Scores:
+        found = {}
+
+        def keep(pack: list[Sample], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
+            for sample, where in zip(pack, batch.responses, strict=True):
+                found[id(sample)] = scores[0, where]
+            return scores.new_zeros(()), scores.new_zeros(())
+
+        for packs in steps:
+            self._run(packs, keep, is_training=False)
+        return found
+
+    def backward(self, packs: Packs, old: Scores, ref: Scores) -> dict[str, float]:
+        """Leave the gradient of the step's mean loss in the model, and return its metrics."""
+        args = self.args
+
+        def loss(pack: list[Sample], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
+            sums = scores[:, :0].sum().expand(len(METRICS))  # An empty pack has a graph too.
+            for s, where in zip(pack, batch.responses, strict=True):
+                now, entropy = scores[:, where]
+                sums = sums + response_loss(args, s, now, entropy, old[id(s)], ref.get(id(s)))
+            means = sums / args.global_batch_size
+            # Megatron averages over micro-batches and data-parallel ranks. These must add up.
+            return means[0] * len(packs) * args.data_parallel_size, means.detach()
+
+        for chunk in self.model:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        totals = sum(
+            self._run(packs, loss, is_training=True),
+            torch.zeros(len(METRICS), device=default_device()),
+        )
+        dist.all_reduce(totals)
+        totals /= args.tensor_model_parallel_size * args.context_parallel_size
+        return dict(zip(METRICS, totals.tolist(), strict=True))
+
+    def update(self, metrics: dict[str, float]) -> dict[str, float]:
+        is_applied, norm, _ = self.optimizer.step()
+        metrics["grad_norm"] = float(norm or 0)
+        if is_applied and not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            raise AdapterError(
+                f"The loss or its gradient is not finite, so nothing was sent or saved: {metrics}. "
+                "Resume with a lower --lr."
+            )
+        if is_applied:  # fp16 skips a step that overflows.
+            self.schedule.step(increment=self.args.global_batch_size)
+        return metrics
+
+    def save(self, rollouts: int, prompts: int, is_last: bool) -> None:
+        """A checkpoint counts rollouts as its iterations, and prompts as its samples."""
+        async_utils.maybe_finalize_async_save(blocking=True)
+        self.args.consumed_train_samples = prompts
+        checkpointing.save_checkpoint(rollouts, self.model, self.optimizer, self.schedule, 0, {})
+        async_utils.maybe_finalize_async_save(blocking=is_last, terminate=is_last)
+
+    def _run(self, packs: Packs, finish: Callable, is_training: bool) -> list[Tensor]:
+        def forward_step(source: Iterator[list[Sample]], model: Any) -> tuple[Tensor, Callable]:
+            batch = Batch(self.args, pack := next(source), self.vocabulary)
+            return batch.forward(model), partial(finish, pack, batch)
+
+        for chunk in self.model:
+            chunk.train(is_training)
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(packs) for _ in self.model],
+            model=self.model,
+            num_microbatches=len(packs),
+            seq_length=self.args.seq_length,
+            micro_batch_size=1,
+            forward_only=not is_training,
+        )
+
+    def _tensors(self) -> list[Tensor]:
+        states = (chunk.state_dict() for chunk in unwrap_model(self.model))
+        named = (item for state in states for item in state.items() if item[1] is not None)
+        return list({x.data_ptr(): x for name, x in named if not is_extra_state(name)}.values())
+
+    def _read_reference(self) -> list[Tensor]:
+        """It lives on the host, and borrows the model's tensors for its forward passes."""
+        args, self.reference = self.args, [x.to("cpu", copy=True) for x in self._tensors()]
+        origin = {"load": None, "pretrained_checkpoint": args.ref_load or args.hf_model}
+        fresh = {
+            "ckpt_step": None,
+            "consumed_train_samples": 0,
+            "exit_on_missing_checkpoint": False,
+        }
+        with swapped(args, **origin, **fresh, finetune=True):
+            checkpointing.load_checkpoint(self.model, None, None)
+        self._exchange()
+        return self.reference
+
+    def _exchange(self) -> None:
+        for ours, other in zip(self._tensors(), self.reference or (), strict=True):
+            held = ours.to("cpu", copy=True)
+            ours.copy_(other)
+            other.copy_(held)
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        self._exchange()
+        try:
+            yield
+        finally:
+            self._exchange()

@@ -1,0 +1,80 @@
+"""A Megatron model's weights as Hugging Face tensors, gathered on one rank of each stage."""
+
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import mpu
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories, is_main_replica
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from mindspeed_adapter.checkpoints.together import gather
+from mindspeed_adapter.hf.settings import describe
+from mindspeed_adapter.hf.source import Source, report
+from mindspeed_adapter.platforms.devices import default_device
+
+
+class Publisher:
+    """Megatron says, for any layout, which box of which whole tensor each rank holds."""
+
+    def __init__(self, args: Namespace, chunks: list) -> None:
+        self.chunks, self.source = unwrap_model(chunks), Source(args.hf_model)
+        self.stage = mpu.get_pipeline_model_parallel_rank()
+        own = [(key, box, s.data.dtype) for key, box, s in self._shards()]
+        everyone = gather((self.stage, own))
+        self.sender = [stage for stage, _ in everyone].index(self.stage)
+        self.boxes = defaultdict(list)
+        for rank, (stage, shards) in enumerate(everyone):
+            for key, box, dtype in shards if stage == self.stage else ():
+                self.boxes[key].append((rank, box, dtype))
+        table = {(w.key, w.index): w for w in self.source.open(describe(vars(args), {}))}
+        held = {key for _, shards in everyone for key, _, _ in shards}
+        report(
+            [f"The model has no {w.name}. Check --spec." for k, w in table.items() if k not in held]
+            + [f"{args.hf_model} has no tensor for {key[0]}." for key in held - table.keys()]
+        )
+        self.weights = {key: weight for key, weight in table.items() if key in self.boxes}
+
+    @property
+    def is_sender(self) -> bool:
+        return dist.get_rank() == self.sender
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """A collective, once exhausted. Only the sender gets tensors, one at a time."""
+        own = {(key, box): shard.data.detach() for key, box, shard in self._shards()}
+        for key, weight in self.weights.items():
+            boxes = self.boxes[key]
+            if not self.is_sender:
+                for rank, box, _ in boxes:
+                    if rank == dist.get_rank():
+                        dist.send(own[key, box].contiguous(), self.sender)
+                continue
+            shape = [max(box[axis][1] for _, box, _ in boxes) for axis in range(len(weight.shape))]
+            whole = torch.empty(shape, dtype=boxes[0][2], device=default_device())
+            for rank, box, _ in boxes:
+                target = whole[tuple(slice(*ends) for ends in box)]
+                if (piece := own.get((key, box))) is None:
+                    dist.recv(piece := target.new_empty(target.shape), rank)
+                target.copy_(piece)
+            for name, part in weight.split(whole).items():
+                for each in (name, weight.twin):
+                    if each in self.source.paths:
+                        yield each, part.to(self.source.dtype(each))
+
+    def _shards(self) -> Iterator[tuple[tuple, tuple, Any]]:
+        """The key in the table, the box, and the shard, of all that this rank answers for."""
+        group = mpu.get_data_parallel_group(with_context_parallel=True)
+        for chunk in self.chunks:
+            state = chunk.sharded_state_dict(metadata={"dp_cp_group": group})
+            apply_factories(state)
+            for shard in nested_values(state):
+                if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
+                    stacked, offset = shard.prepend_axis_num, shard.global_offset
+                    ends = zip(offset[stacked:], shard.local_shape, strict=True)
+                    box = tuple((start, start + size) for start, size in ends)
+                    yield (shard.key, tuple(offset[:stacked])), box, shard

@@ -1,0 +1,84 @@
+"""The GLM recipe, as a job on a running Ray cluster."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.hf.models import command
+from tests.rl.jobs import assert_same_bits, loads, stand_in_for_sglang
+from tests.support.ranks import free_port, kill_tree
+from tests.support.rl import glm, logged, write_task
+from tests.support.training import ROOT, words
+
+pytestmark = pytest.mark.recipe
+RAY = Path(sys.executable).with_name("ray")
+
+
+@pytest.fixture
+def ray_head(tmp_path):
+    """Yields the environment in which `ray job submit` finds it."""
+    # With this file, Ray does not ask cloud metadata services where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    port = free_port()
+    environ = os.environ | stand_in_for_sglang(tmp_path) | {"HOME": str(tmp_path)}
+    environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PATH": f"{RAY.parent}:{environ['PATH']}"}
+    del environ["RAY_ADDRESS"]
+    with tempfile.TemporaryDirectory() as folder, (tmp_path / "ray.log").open("w") as log:
+        start = words(
+            [RAY, "start", "--head", "--block", "--temp-dir", folder],
+            f"--port {free_port()} --dashboard-port {port} --num-cpus 5 --disable-usage-stats",
+            f"--dashboard-agent-listen-port {free_port()} --object-store-memory {256 << 20}",
+        )
+        head = subprocess.Popen(start, env=environ, stdout=log, stderr=log)
+        try:
+            while "Ray runtime started" not in (tmp_path / "ray.log").read_text():
+                assert head.poll() is None, (tmp_path / "ray.log").read_text()
+                time.sleep(0.5)
+            yield environ | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}"}
+        finally:
+            kill_tree(head.pid)
+            head.wait()
+
+
+def test_the_recipe_syncs_bit_for_bit_from_tp2_pp2_ep2(ray_head, tmp_path):
+    model = glm(tmp_path / "model", torch.bfloat16, std=0.03, has_draft=True)
+    assert command("import-hf", model, tmp_path / "reference") == 0
+    variables = {
+        "SMALL": 1,
+        "HF_DIR": model,
+        "TORCH_DIST_DIR": tmp_path / "reference",
+        "PROMPTS": write_task(tmp_path / "task.jsonl"),
+        "EVAL": write_task(tmp_path / "eval.jsonl", 40),
+        "DELTA_DIR": tmp_path / "deltas",
+    }
+    submit = words(
+        [RAY, "job", "submit", "--", "env", *(f"{name}={x}" for name, x in variables.items())],
+        [ROOT / "examples/glm-rl.sh", "--rollout-engine", "sglang"],
+        ["--save", tmp_path / "saved", "--save-interval", 1],
+    )
+    done = subprocess.run(submit, env=ray_head, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    # The job leaves a cluster that it joined running.
+    assert httpx.get(f"{ray_head['RAY_API_SERVER_ADDRESS']}/api/version").is_success
+
+    figures = logged(done.stdout)
+    assert "Sending all weights" not in done.stdout
+    assert all(0 < figures[step]["density"] < 0.1 for step in (1, 2, 3))
+    assert list(logged(done.stdout, "eval aime")) == [0, 3]
+    first, *later = loads(tmp_path)
+    assert_same_bits(
+        first, {n: x for n, x in load_file(model / "model.safetensors").items() if n in first}
+    )
+    for step, held in zip((1, 2, 3), later, strict=True):
+        assert command("export-hf", tmp_path / f"saved/iter_{step:07d}", tmp_path / f"{step}") == 0
+        assert_same_bits(held, load_file(tmp_path / f"{step}/model.safetensors"))
+    (launch,) = (tmp_path / "seen").glob("*.json")
+    assert '"--speculative-algorithm", "EAGLE"' in launch.read_text()
