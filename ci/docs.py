@@ -17,7 +17,8 @@ FLAGS_INTRO = """
 
 The flags that the adapter adds, and those of Megatron's whose meaning it changes. Every other flag
 keeps its upstream meaning, and an unknown one is an error. A flag with a config field can also be
-[set from Python](api.md#options).
+[set from Python](api.md#options). `mindspeed-adapter flags [--json]` prints the same list, and
+[Moving from MindSpeed](mindspeed.md) explains the statuses.
 """
 SECTIONS = {
     "implemented": "Implemented",

@@ -3,12 +3,20 @@
 import argparse
 import difflib
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.patches.feature import FEATURES, Config, Feature, all_flags
+from mindspeed_adapter.patches.feature import (
+    FEATURES,
+    Config,
+    Feature,
+    all_flags,
+    beside_refusals,
+    refusals,
+)
 from mindspeed_adapter.patching.fields import add_fields
 
 feature = Feature("arguments")
@@ -60,6 +68,15 @@ def add_flags(original: Callable, parser: argparse.ArgumentParser) -> argparse.A
                 known = list(parser._option_string_actions) if word.startswith("-") else []
                 for near in difflib.get_close_matches(word, known, n=1, cutoff=0.8):
                     hints += f" Did you mean {near}?"
+        # Parsing has stopped, so only the words tell which refused flags there are.
+        line = " ".join(["", *sys.argv[1:], ""]).replace("=", " ")
+        if refused := [
+            flag.name
+            for flag in all_flags()
+            if flag.status == "refused" and f" {flag.name} " in line
+            if f" {flag.name} {flag.default} " not in line
+        ]:
+            hints += f" Also refused: {', '.join(refused)}. `mindspeed-adapter flags` says why."
         parser.exit(2, f"{parser.prog}: error: {message}.{hints} --help lists the flags.\n")
 
     vars(parser)["error"] = error
@@ -87,10 +104,12 @@ def translate_and_check(original: Callable, args: Any, *more: Any, **kwargs: Any
     for flag in all_flags():  # A namespace built by hand lacks them.
         if flag.parsing is not None:
             vars(args).setdefault(flag.dest, flag.default)
-    for each in FEATURES:
-        for translate in each.translators:
-            translate(args)
-    raise_problems([text for each in FEATURES for check in each.checks for text in check(args)])
+    with beside_refusals(args):
+        for each in FEATURES:
+            for translate in each.translators:
+                translate(args)
+        problems = [text for each in FEATURES for check in each.checks for text in check(args)]
+    raise_problems(refusals(args) + problems)
     return original(args, *more, **kwargs)
 
 

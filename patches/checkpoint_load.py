@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from mindspeed_adapter.checkpoints.slots import drop_noop_layers, without_gaps
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 from mindspeed_adapter.patching.swap import swapped
@@ -45,7 +46,9 @@ def read_older_pickles(original: Callable, *args: Any, **kwargs: Any) -> Any:
         if source is None:
             raise AdapterError("The checkpoint has no file of rank 0 on this node. Restore it.")
         if isinstance(source, str):
-            return load_rank_file(source)
+            state = load_rank_file(source)
+            drop_noop_layers(getattr(state.get("args"), "__dict__", {}))
+            return state
         return real_load(source, *args, **kwargs)
 
     try:
@@ -129,6 +132,10 @@ def _read_and_check(
             resume.check_common_state(state, path, args)
         return result
     if kind == CheckpointType.LEGACY:
+        for index, chunk in enumerate(model):
+            key = f"model{index}" if model[1:] else "model"
+            if key in state and hasattr(chunk, "decoder"):
+                state[key] = without_gaps(state[key], len(chunk.decoder.layers))
         with together():
             if resumes:
                 resume.check_rank_file(state, path, args, model)

@@ -5,7 +5,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.patches.feature import Feature
+from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("context-parallel")
 
@@ -19,6 +20,7 @@ ALGORITHMS = {
     "kvallgather_cp_algo": "all_gather",
     MAMBA_ALGO: "a2a",
 }
+MASK_TYPES = ("causal", "general")
 ADAPTIVE = "It schedules an S x S mask, and the adapter builds none."
 REFUSED = {
     "adaptive_cp_algo": ADAPTIVE,
@@ -46,13 +48,20 @@ feature.switch(
     "Keys, values and their gradients travel while the previous block's attention runs.",
     config="model",
 )
-for _flag in ("--attention-mask-type", "--cp-attention-mask-type"):
-    feature.flag(
-        _flag,
-        "Every algorithm follows the model's own mask type and the documents' ends.",
-        status="no-effect",
-        choices=["causal", "general"],
-    )
+feature.flag(
+    "--attention-mask-type",
+    "How CP ranks share a sequence: `causal` (the default) in the zigzag that evens out causal "
+    "work, and `general` in one slice each. The mask, and so the result, is the same.",
+    config="model",
+    choices=MASK_TYPES,
+)
+feature.flag(
+    "--cp-attention-mask-type",
+    "`--attention-mask-type`.",
+    status="alias",
+    dest="attention_mask_type",
+    choices=MASK_TYPES,
+)
 feature.flag(
     "--cp-window-size",
     "It routes the same keys round two rings. Here there is one.",
@@ -111,6 +120,15 @@ def check_algorithm(config: Any) -> Iterator[str]:
             yield from check_degree(config, ulysses_degree(config, kind))
 
 
+@feature.check_config
+def check_mask_type(config: Any) -> Iterator[str]:
+    if config.attention_mask_type not in (None, *MASK_TYPES):
+        yield f"--attention-mask-type is {config.attention_mask_type}. Use causal or general."
+    is_sliced = config.attention_mask_type == "general" and config.context_parallel_size > 1
+    if is_sliced and config.transformer_impl != "local" and not WITHOUT_TE.holds():
+        yield "Transformer Engine's attention needs the zigzag. Use --attention-mask-type causal."
+
+
 def check_degree(config: Any, degree: int) -> Iterator[str]:
     cp, tp = config.context_parallel_size, config.tensor_model_parallel_size
     heads, levels = config.num_attention_heads, config.hierarchical_context_parallel_sizes
@@ -142,7 +160,10 @@ def _nearest(value: int, step: int) -> str:
 def decide_layout(original: Callable, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     from mindspeed_adapter.layers.token_layout import choose_layout
 
-    choose_layout(config)
+    is_sliced = config.attention_mask_type == "general"  # As a scan's tokens are.
+    algo = MAMBA_ALGO if is_sliced else config.context_parallel_algo
+    with swapped(config, context_parallel_algo=algo):
+        choose_layout(config)
     original(self, config, *args, **kwargs)
 
 

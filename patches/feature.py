@@ -2,11 +2,13 @@
 
 import sys
 from argparse import BooleanOptionalAction, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mindspeed_adapter import platforms
+from mindspeed_adapter.errors import raise_problems
 from mindspeed_adapter.patching.patch import Condition, Kind, Moment, Patch
 
 Status = Literal["implemented", "alias", "no-effect", "refused"]
@@ -43,7 +45,8 @@ class Flag:
     @property
     def default(self) -> Any:
         parsing = self.parsing or {}
-        return parsing.get("default", False if parsing.get("action") == "store_true" else None)
+        implied = {"store_true": False, "store_false": True}.get(parsing.get("action", ""))
+        return parsing.get("default", implied)
 
 
 @dataclass(eq=False)
@@ -54,6 +57,7 @@ class Feature:
     translators: list[Callable[[Namespace], None]] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     config_checks: list[Check] = field(default_factory=list)
+    refusals: list[Check] = field(default_factory=list)
 
     def flag(
         self,
@@ -64,7 +68,10 @@ class Feature:
         config: Config | None = None,
         **parsing: Any,
     ) -> None:
-        """Add a flag to Megatron's parser. With no argparse keywords, describe one of its own."""
+        """Add a flag to Megatron's parser. With no argparse keywords, describe one of its own.
+
+        An added flag whose status is `refused` ends the launch, unless it has its default value.
+        """
         self.flags.append(Flag(name, status, note, parsing or None, config))
 
     def switch(self, name: str, note: str, *, config: Config) -> None:
@@ -79,6 +86,11 @@ class Feature:
     def check[F: Check](self, function: F) -> F:
         """Yield problems with the translated arguments, each with its remedy."""
         self.checks.append(function)
+        return function
+
+    def refuse[F: Check](self, function: F) -> F:
+        """Yield upstream's flags that are refused. It runs even when translation has failed."""
+        self.refusals.append(function)
         return function
 
     def check_config[F: Check](self, function: F) -> F:
@@ -114,3 +126,28 @@ FEATURES: list[Feature] = []
 
 def all_flags() -> list[Flag]:
     return [flag for feature in FEATURES for flag in feature.flags]
+
+
+def refusals(args: Namespace) -> list[str]:
+    """Every refused flag of a launch, with those that share a reason together."""
+    by_note: dict[str, list[str]] = {}
+    for flag in all_flags():
+        is_ours = flag.status == "refused" and flag.parsing is not None
+        if is_ours and getattr(args, flag.dest, flag.default) != flag.default:
+            by_note.setdefault(flag.note, []).append(flag.name)
+    ours = [
+        f"{', '.join(names)} {'are' if names[1:] else 'is'} not supported here. {note}"
+        for note, names in by_note.items()
+    ]
+    return ours + [text for each in FEATURES for find in each.refusals for text in find(args)]
+
+
+@contextmanager
+def beside_refusals(args: Namespace) -> Iterator[None]:
+    """A fault in the block does not hide the refused flags, which may well be its cause."""
+    try:
+        yield
+    except Exception as error:
+        if refused := refusals(args):
+            raise_problems([*refused, str(error)])
+        raise

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from mindspeed_adapter.patches.feature import Feature
+from mindspeed_adapter.patches.feature import Feature, beside_refusals, refusals
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("hf")
@@ -31,7 +31,7 @@ feature.flag(
     "Keep a `torch_dist` copy of the Hugging Face model here, rewritten when the source changes.",
     type=str,
 )
-EXPORT = "Run `mindspeed-adapter export-hf` on the checkpoint instead."
+EXPORT = "Training exports nothing. Run `mindspeed-adapter export-hf` on the checkpoint instead."
 for _name in ("--enable-mg2hf-convert", "--only-convert-last-checkpoint"):
     feature.flag(_name, EXPORT, status="refused", action="store_true")
 for _name in ("--hf-save-dir", "--hf-cfg-dir"):
@@ -44,9 +44,6 @@ def _has_model(args: Namespace) -> bool:
 
 @feature.check
 def check_flags(args: Namespace) -> Iterator[str]:
-    for flag in feature.flags:
-        if flag.status == "refused" and getattr(args, flag.dest):
-            yield f"{flag.name} is not supported. {EXPORT}"
     if args.hf_model == "":
         yield "--hf-model is empty. Name a folder or a Hub id."
     if args.hf_model and args.load_main_params_from_ckpt:
@@ -96,7 +93,8 @@ def take_settings_from_model(original: Callable, args: Any, *more: Any, **kwargs
         return original(args, *more, **kwargs)
     from mindspeed_adapter.hf import flags
 
-    flags.adopt_model(args)
+    with beside_refusals(args):
+        flags.adopt_model(args, needs_weights=not refusals(args))
     args = original(args, *more, **kwargs)
     if args.mg_save_dir:
         flags.keep_cache(args)

@@ -23,6 +23,11 @@ MAMBA_SPEC = "mindspeed_adapter.specs.mamba_spec"
 SPECS = {
     f"{MINDSPEED}.mamba_spec": MAMBA_SPEC,
     f"{MINDSPEED}.deepseek_spec": "mindspeed_adapter.specs.deepseek_spec",
+    # These three are Megatron's own layer, which the flags shape.
+    **{
+        f"{MINDSPEED}.{name}_spec": "mindspeed_adapter.specs.llama_spec"
+        for name in ("qwen3", "qwen2_moe", "bailing")
+    },
 }
 
 
@@ -58,6 +63,8 @@ def check_layout(args: Namespace) -> Iterator[str]:
         or args.decoder_last_pipeline_num_layers is not None
         or args.pipeline_model_parallel_layout
         or args.hybrid_layer_pattern
+        or getattr(args, "empty_slots", None)
+        or getattr(args, "num_layer_list", None)
         or args.account_for_embedding_in_pipeline_split
         or args.account_for_loss_in_pipeline_split
     )

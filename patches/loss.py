@@ -19,10 +19,24 @@ feature.flag(
     type=int,
 )
 feature.flag(
+    "--loss-compute-mode",
+    "`chunk` is `--loss-chunk-size`, by default 1024. `default` switches that flag off.",
+    status="alias",
+    choices=["default", "chunk"],
+)
+feature.flag(
     "--cross-entropy-loss-fusion",
     "The fused loss is on anyway. With it off, this selects upstream's.",
     status="no-effect",
 )
+
+
+@feature.translate
+def follow_compute_mode(args: Any) -> None:
+    if args.loss_compute_mode == "default":
+        args.loss_chunk_size = None
+    elif args.loss_compute_mode == "chunk" and args.loss_chunk_size is None:
+        args.loss_chunk_size = 1024
 
 
 @feature.check_config

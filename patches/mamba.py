@@ -20,7 +20,7 @@ UPSTREAM_SPECS = (
     ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"],
     ["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"],
 )
-STATES = "The states between chunks are always summed in fp32."
+STATES = "The states between chunks are always summed in fp32. Remove the flag."
 
 feature.flag(
     "--mamba-chunk-size", "Tokens in a chunk of the scan.", config="model", type=int, default=256
@@ -142,7 +142,7 @@ def _check_stack(s: Any, pattern: str) -> Iterator[str]:
     if s.mtp_num_layers or getattr(s, "num_experts", None) or s.multi_latent_attention:
         yield "A Mamba stack has no multi-token prediction, experts or MLA. Remove their flags."
     if getattr(s, "mamba_training_ssm_states_dtype", None):
-        yield f"--mamba-training-ssm-states-dtype is not supported. {STATES} Remove the flag."
+        yield f"--mamba-training-ssm-states-dtype is not supported. {STATES}"
     cp, tp = s.context_parallel_size, max(1, s.tensor_model_parallel_size)
     if cp > 1 and s.context_parallel_algo != MAMBA_ALGO:
         yield f"A scan needs each rank's tokens in one slice. Pass {ALGO} {MAMBA_ALGO}."

@@ -17,6 +17,12 @@ feature.flag(
     "Documents that end in EOD are packed, and attend only to themselves. No mask is built.",
     config="model",
 )
+feature.flag(
+    "--fix-sub-seq-length",
+    "For benchmarks: under `--reset-attention-mask`, a document ends every N tokens, not at EOD.",
+    type=int,
+    default=-1,
+)
 
 
 @feature.translate
@@ -37,6 +43,14 @@ def pack_instead_of_masking(args: Namespace) -> None:
 def check_packing(args: Namespace) -> Iterator[str]:
     if args.sft and (args.reset_attention_mask or args.reset_position_ids):
         yield "--sft keeps conversations apart already. Remove the --reset-* flags."
+    if (fixed := args.fix_sub_seq_length) > 0:
+        if not (args.reset_attention_mask and args.use_flash_attn) or args.is_instruction_dataset:
+            yield (
+                "--fix-sub-seq-length needs --reset-attention-mask, flash attention and "
+                "pretraining text, and no --dataloader-inter-document-masking."
+            )
+        elif fixed > (args.seq_length or fixed):
+            yield f"--fix-sub-seq-length {fixed} is above --seq-length {args.seq_length}. Lower it."
     if args.use_flash_attn:
         return
     remedy = "Remove --no-use-flash-attn and --attention-backend."
@@ -92,10 +106,14 @@ def count_on_host(original: Callable, cu_seqlens: Any) -> None:
         original(None if cu_seqlens is None else cu_seqlens.cpu())
 
 
+def _script_flag(dest: str) -> Any:
+    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    return getattr(args, dest, None)
+
+
 def _script_packs() -> bool:
     """Whether the flags make the training script lay each micro-batch's samples end to end."""
-    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    return any(getattr(args, name, False) for name in ("sft", "dataloader_inter_document_masking"))
+    return any(map(_script_flag, ("sft", "dataloader_inter_document_masking")))
 
 
 @feature.wrap(
@@ -110,6 +128,8 @@ def build_on_every_stage(original: Callable, self: Any, *args: Any, **kwargs: An
     original(self, *args, **kwargs)
     if _script_packs():
         self.is_built_on_rank = lambda: mpu.get_tensor_model_parallel_rank() == 0
+        # The config is what travels to the loader's worker processes.
+        self.config.fix_sub_seq_length = _script_flag("fix_sub_seq_length")
 
 
 @feature.wrap(

@@ -1,9 +1,11 @@
 """Recomputing cheap outputs instead of keeping them."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.patches.feature import Feature
+from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("recompute")
 
@@ -13,6 +15,36 @@ feature.flag(
     config="model",
     action="store_true",
 )
+SWITCHES = ("recompute_norm", "recompute_activation_function")
+for _switch in SWITCHES:
+    _name = f"--{_switch.replace('_', '-')}"
+    feature.flag(
+        f"{_name}-num-layers",
+        f"Limit `{_name}` to this many layers of a stage, after the `--recompute-num-layers`.",
+        config="model",
+        type=int,
+    )
+feature.flag(
+    "--enable-recompute-layers-per-pp-rank",
+    "Counts of recomputed layers are for a pipeline rank, not for each of its virtual stages.",
+    config="model",
+    action="store_true",
+)
+
+
+@feature.check_config
+def check_counts(config: Any) -> Iterator[str]:
+    counts = {x: n for x in SWITCHES if (n := getattr(config, f"{x}_num_layers")) is not None}
+    for switch, count in counts.items():
+        name = f"--{switch.replace('_', '-')}"
+        if count < 0 or not getattr(config, switch):
+            yield f"{name}-num-layers must be 0 or more, and needs {name}."
+    if counts or config.enable_recompute_layers_per_pp_rank:
+        flags = "--enable-recompute-layers-per-pp-rank and --recompute-*-num-layers"
+        if config.recompute_granularity == "full" and config.recompute_method == "uniform":
+            yield f"{flags} choose layers, and `uniform` takes all. Use --recompute-method block."
+        if config.is_hybrid_model:
+            yield f"{flags} are for GPT models. Remove them."
 
 
 @feature.wrap(
@@ -20,13 +52,40 @@ feature.flag(
     "Upstream recomputes norms only under selective granularity, which excludes the full one.",
     retire="`--recompute-modules` combines with full recomputation.",
 )
-def recompute_norms(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+def recompute_norms(original: Callable, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     from megatron.core.transformer.identity_op import IdentityOp
 
-    original(self, *args, **kwargs)
+    from mindspeed_adapter.layers.recompute import turn_to_recompute
+
+    for switch in SWITCHES:
+        count = getattr(config, f"{switch}_num_layers")
+        if count is not None and not kwargs.get("is_mtp_layer"):
+            place = (kwargs.get("layer_number", 1) - 1, kwargs.get("vp_stage"))
+            turn = turn_to_recompute(config, *place) - (config.recompute_num_layers or 0)
+            if not 0 <= turn < count:
+                config = copy.copy(config)
+                setattr(config, switch, False)
+    original(self, config, *args, **kwargs)
     if self.config.recompute_norm:
         self.recompute_input_layernorm = not isinstance(self.input_layernorm, IdentityOp)
         self.recompute_pre_mlp_layernorm = not isinstance(self.pre_mlp_layernorm, IdentityOp)
+
+
+@feature.wrap(
+    "megatron.core.recompute:checkpointed_forward",
+    "It recomputes `recompute_num_layers` in every virtual stage, so no count between is possible.",
+    retire="Megatron can count for a whole pipeline rank.",
+)
+def share_among_chunks(original: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from mindspeed_adapter.layers.recompute import turn_to_recompute
+
+    if not self.config.enable_recompute_layers_per_pp_rank:
+        return original(self, *args, **kwargs)
+    config = copy.copy(self.config)
+    turns = (turn_to_recompute(config, index, self.vp_stage) for index in range(len(self.layers)))
+    config.recompute_num_layers = sum(turn < config.recompute_num_layers for turn in turns)
+    with swapped(self, config=config):
+        return original(self, *args, **kwargs)
 
 
 @feature.wrap(

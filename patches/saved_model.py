@@ -15,6 +15,7 @@ SETTINGS = (
     *mla.WIDTHS,
     "qk_layernorm",
     "layernorm_epsilon",
+    "layernorm_zero_centered_gamma",
     "window_size",
     "window_attn_skip_freq",
     "moe_apply_probs_on_input",
@@ -44,6 +45,11 @@ LLAMA3 = (
     "high_freq_factor",
     "rope_original_length",
 )
+ALIASES = {
+    "use_glm_rope": "rotary_interleaved",
+    "partial_rotary_factor": "rotary_percent",
+    "add_rmsnorm_offset": "layernorm_zero_centered_gamma",
+}
 
 
 @feature.wrap(
@@ -70,4 +76,8 @@ def restore_settings(original: Callable, args: Any, *more: Any, **kwargs: Any) -
     if args.rope_factor is not None:
         names.discard("rotary_scaling_factor")
     vars(args).update({x: saved[x] for x in names if x in saved and x in untyped})
+    # MindSpeed leaves upstream's names for these at their defaults, which were just restored.
+    vars(args).update(
+        {ours: saved[theirs] for theirs, ours in ALIASES.items() if saved.get(theirs)}
+    )
     return result

@@ -30,6 +30,11 @@ feature.flag(
     action="store_true",
 )
 feature.flag(
+    "--variable-seq-lengths",
+    "Pipeline stages tell each other each micro-batch's shape, so its length may be any.",
+    action="store_true",
+)
+feature.flag(
     "--pad-to-multiple-of",
     "Under `--no-pad-to-seq-lengths`, round that length up to a multiple of this.",
     type=positive,
@@ -82,7 +87,13 @@ def find_data(args: Namespace) -> None:
     args.pack |= args.neat_pack
     if args.neat_pack or args.reset_attention_mask:
         args.dataloader_inter_document_masking = True
-    if args.no_pad_to_seq_lengths and args.moe_token_dispatcher_type == "allgather":
+
+
+@feature.translate
+def allow_varying_lengths(args: Namespace) -> None:
+    # Megatron's validation resets its own name for this.
+    args.lengths_vary = args.variable_seq_lengths or args.no_pad_to_seq_lengths
+    if args.lengths_vary and args.moe_token_dispatcher_type == "allgather":
         # Megatron refuses varying lengths with its default dispatcher, even with no experts.
         args.moe_token_dispatcher_type = "alltoall"
 
@@ -124,7 +135,7 @@ def check_flags(args: Namespace) -> Iterator[str]:
 )
 def prepare_data(original: Callable, args: Any, *more: Any, **kwargs: Any) -> Any:
     args = original(args, *more, **kwargs)
-    args.variable_seq_lengths = args.no_pad_to_seq_lengths
+    args.variable_seq_lengths = args.lengths_vary
     # One rank of each node. Where nodes share the folder, the second finds the work done.
     if os.environ.get("LOCAL_RANK", "0") == "0" and (args.raw_data or args.is_instruction_dataset):
         from mindspeed_adapter.data.preparation import Preparation

@@ -12,8 +12,20 @@ feature = Feature("unsupported")
 
 NEEDS_TE = "It needs Transformer Engine, which runs only on CUDA."
 NEEDS_CUDA = "It needs CUDA or NCCL."
-NO_YAML = "It discards the other flags, and skips the adapter's checks."
+NO_YAML = "It discards the other flags, and skips the adapter's checks. Pass the settings as flags."
 ALWAYS = Condition("always", lambda: True)
+INSTEAD = {
+    "--cpu-offloading-num-layers": "--swap-attention",
+    "--fine-grained-activation-offloading": "--swap-attention",
+    "--fp4-format": "--bf16",
+    "--fp8-format": "--bf16",
+    "--fused-residual-rmsnorm": "--use-fused-rmsnorm",
+    "--hybrid-context-parallel": "one --context-parallel-size",
+    "--overlap-moe-expert-parallel-comm": "--moe-alltoall-overlap-comm",
+    "--tp-comm-overlap": "--use-ascend-coc",
+    "--use-megatron-fsdp": "--use-distributed-optimizer",
+    "--use-torch-fsdp2": "--use-distributed-optimizer",
+}
 WEIGHT_SHARDS = {
     "tensor_parallel_num_weight_shards": "tensor_model_parallel_size",
     "expert_tensor_parallel_num_weight_shards": "expert_tensor_parallel_size",
@@ -33,6 +45,11 @@ class Refusal:
     @property
     def field(self) -> str:
         return self.dest or self.flag.split()[0][2:].replace("-", "_")
+
+    @property
+    def note(self) -> str:
+        instead = f", and use {INSTEAD[self.flag]}" if self.flag in INSTEAD else ""
+        return f"{self.reason} Remove the flag{instead}."
 
 
 REFUSALS = [
@@ -63,6 +80,7 @@ REFUSALS = [
         "--apply-residual-connection-post-layernorm", "Megatron parses it, and ignores it.", ALWAYS
     ),
     Refusal("--use-ring-exchange-p2p", "It needs a custom build of torch for CUDA.", OFF_CUDA),
+    Refusal("--cache-mla-latents", "It needs FlashMLA, which runs only on CUDA.", WITHOUT_TE),
     Refusal("--fp8-format", NEEDS_TE, WITHOUT_TE, "fp8"),
     Refusal("--fp4-format", NEEDS_TE, WITHOUT_TE, "fp4"),
     *(
@@ -98,24 +116,25 @@ REFUSALS = [
 ]
 
 for _refusal in REFUSALS:
-    feature.flag(_refusal.flag, _refusal.reason, status="refused")
+    feature.flag(_refusal.flag, _refusal.note, status="refused")
 
 
-@feature.check
+@feature.refuse
 @feature.check_config
 def refuse(settings: Any) -> Iterator[str]:
     for refusal in REFUSALS:
         value = getattr(settings, refusal.field, None)
         if value is not None and refusal.is_set(value) and refusal.when.holds():
-            yield f"{refusal.flag} is not supported here. {refusal.reason} Remove the flag."
+            yield f"{refusal.flag} is not supported here. {refusal.note}"
 
 
 for _dest in WEIGHT_SHARDS:
-    feature.flag(f"--{_dest.replace('_', '-')} above the TP size", NEEDS_TE, status="refused")
+    _name = f"--{_dest.replace('_', '-')} above the TP size"
+    feature.flag(_name, f"{NEEDS_TE} Remove the flag.", status="refused")
 feature.flag("--yaml-cfg", NO_YAML, status="refused")
 
 
-@feature.check
+@feature.refuse
 def refuse_extra_weight_shards(args: Any) -> Iterator[str]:
     for dest, size in WEIGHT_SHARDS.items():
         ranks = getattr(args, size) or args.tensor_model_parallel_size
@@ -129,4 +148,4 @@ def refuse_extra_weight_shards(args: Any) -> Iterator[str]:
     retire="Megatron validates both in one way.",
 )
 def refuse_yaml(yaml_path: str) -> NoReturn:
-    raise AdapterError(f"--yaml-cfg is not supported here. {NO_YAML} Pass the settings as flags.")
+    raise AdapterError(f"--yaml-cfg is not supported here. {NO_YAML}")

@@ -54,7 +54,7 @@ def note_unset_flags(args: Namespace, parser: ArgumentParser) -> None:
     args.unset_flags = {dest: x for dest, x in vars(args).items() if dest not in typed}
 
 
-def adopt_model(args: Namespace) -> None:
+def adopt_model(args: Namespace, needs_weights: bool = True) -> None:
     """Fill in what the flags leave open from the model, and check its tensors against them."""
     if getattr(args, "enable_hf2mg_convert", False):
         _translate_mindspeed(args)
@@ -75,10 +75,10 @@ def adopt_model(args: Namespace) -> None:
         say(args, f"{spell(dest, getattr(run, dest))} overrides the model's own ({theirs}).")
     _adopt_tokenizer(args, source)
 
-    resumes = checkpoint_exists(args.load) or args.pretrained_checkpoint
-    if not resumes:
+    needs_weights &= not (checkpoint_exists(args.load) or args.pretrained_checkpoint)
+    if needs_weights:
         source.download()
-    if not resumes or source.has_weights():
+    if needs_weights or source.has_weights():
         try:
             source.open(describe(vars(args), {}))
         except AdapterError as error:

@@ -11,12 +11,12 @@ import torch
 
 from mindspeed_adapter.checkpoints.experts import ungrouped
 from mindspeed_adapter.checkpoints.latent import unfused
-from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
+from mindspeed_adapter.checkpoints.names import is_adapter, is_extra_state, local_name
+from mindspeed_adapter.checkpoints.slots import LAYER, layer_numbers
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
 
 RANK_FILE = "model_optim_rng.pt"
-LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
 EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
 # The tensors of such a module may be fused or grouped, so they are read together.
 MODULE = re.compile(r".*\.(self_attention|experts)(?=\.)")
@@ -53,13 +53,16 @@ class Places:
         )
         before = 0
         for _, stage, chunk in chunks:  # Layers go round the stages once for each virtual chunk.
-            count = 0
-            for name, place in self._places(stage, chunk):
+            places = list(self._places(stage, chunk))
+            numbers = layer_numbers(name for name, _ in places)
+            if all(is_adapter(name) for name, _ in places):  # A gap is a layer with no adapter.
+                numbers = list(range(max(numbers, default=-1) + 1))
+            for name, place in places:
                 if layer := LAYER.match(name):
-                    name = f"decoder.layers.{before + int(layer[1])}.{name[layer.end() :]}"
-                    count = max(count, int(layer[1]) + 1)
+                    number = before + numbers.index(int(layer[1]))
+                    name = f"decoder.layers.{number}.{name[layer.end() :]}"
                 self.by_name.setdefault(name, place)
-            before += count
+            before += len(numbers)
         last = self.by_name.get("decoder.final_layernorm.weight")
         if last and last.paths[0] != self._path(self.pp - 1, 0):
             raise AdapterError(

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
+from mindspeed_adapter.checkpoints.slots import drop_noop_layers
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import mamba
 from mindspeed_adapter.hf.moe_settings import describe_experts, describe_latent_rope
@@ -74,6 +75,7 @@ def differences(settings: Namespace, wanted: dict[str, Any]) -> list[str]:
 def in_todays_names(arguments: dict[str, Any]) -> dict[str, Any]:
     """Saved arguments, with what Megatron 0.12 and MindSpeed-LLM spelled otherwise added."""
     given = dict(arguments)
+    drop_noop_layers(given)
     for dest, older in OLDER_NAMES.items():
         if older in given:
             given.setdefault(dest, given[older])

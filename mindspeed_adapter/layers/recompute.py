@@ -1,10 +1,24 @@
-"""Freeing a cheap output after its last use in forward, and filling it again for backward."""
+"""Which layers recompute, and freeing a cheap output in forward to fill it again for backward."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from torch import Tensor
+
+
+def turn_to_recompute(config: Any, index: int, vp_stage: int | None) -> int:
+    """How many layers are chosen before the `index`-th of this stage.
+
+    Counted for a whole rank, the first layer of every virtual stage comes before any second one.
+    """
+    if not config.enable_recompute_layers_per_pp_rank or vp_stage is None:
+        return index
+    return sum(
+        min(get_num_layers_to_build(config, stage), index + (stage < vp_stage))
+        for stage in range(config.virtual_pipeline_model_parallel_size or 1)
+    )
 
 
 class DiscardedOutput:

@@ -148,10 +148,12 @@ def bytes_kept(cases):
 
 def test_each_memory_flag_saves_what_it_names_and_the_rest_is_linear():
     cases = [(256, {}), *((256, {name: value}) for name, value in CHEAP.items())]
-    cases += [(256, CHEAP), (2560, CHEAP)]
-    plain, norm, activation, chunked, short, long = run_ranks(1, bytes_kept, cases).results[0]
+    some = {"recompute_norm_num_layers": 1, "recompute_activation_function_num_layers": 3}
+    cases += [(256, CHEAP), (2560, CHEAP), (256, CHEAP | some | {"loss_chunk_size": None})]
+    plain, norm, activation, chunked, short, long, few = run_ranks(1, bytes_kept, cases).results[0]
     per_channel = 256 * 2 * 4
     assert plain - norm == llama.LAYERS * 2 * llama.HIDDEN * per_channel
     assert plain - activation == llama.LAYERS * llama.MLP * per_channel
     assert plain - chunked == llama.VOCAB * per_channel
+    assert plain - few == (2 * llama.HIDDEN + 3 * llama.MLP) * per_channel
     assert long == pytest.approx(10 * short, rel=0.01)

@@ -1,0 +1,128 @@
+"""Every MindSpeed flag has a status, and behaves as its status says."""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from megatron.training import arguments
+
+from mindspeed_adapter import cli
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.patches import architectures, mindspeed_flags, pipeline
+from mindspeed_adapter.patches.feature import FEATURES, all_flags
+from tests.flags.names import USED
+
+NO_TORCH = """
+import sys
+from mindspeed_adapter import cli
+cli.main(["flags", "--json"])
+assert "torch" not in sys.modules
+"""
+REFUSED = "--tp-2d --tp-x 2 --compress-ratios 4 128 --rope-factor 4 --fp8-format e4m3"
+SPEC = "--spec mindspeed_llm.tasks.models.spec"
+
+
+@pytest.fixture(scope="module")
+def listed():
+    return json.loads(subprocess.check_output([sys.executable, "-c", NO_TORCH]))
+
+
+def test_the_list_has_one_whole_entry_for_each_flag(listed, capsys):
+    names = [entry["flag"] for entry in listed]
+    parser = arguments.add_megatron_arguments(argparse.ArgumentParser())
+    assert len(set(names)) == len(names) and set(names) <= parser._option_string_actions.keys()
+    assert all(entry.keys() == {"flag", "status", "note"} and entry["note"] for entry in listed)
+    statuses = {entry["status"] for entry in listed}
+    assert statuses == {"implemented", "alias", "no-effect", "refused"}
+    assert cli.main(["flags"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == len(listed) + 2
+
+
+def test_every_flag_that_mindspeed_llms_scripts_share_is_listed(listed):
+    assert sorted(set(USED) - {entry["flag"] for entry in listed}) == []
+
+
+def test_no_flag_takes_anothers_place(monkeypatch):
+    """The parser resolves a clash in silence."""
+    added = Counter(flag.name for flag in all_flags() if flag.parsing)
+    assert [name for name, count in added.items() if count > 1] == []
+    ours = {
+        x.name for each in (architectures, mindspeed_flags, pipeline) for x in each.feature.flags
+    }
+    for feature in FEATURES:
+        monkeypatch.setattr(feature, "flags", [x for x in feature.flags if x.name not in ours])
+    upstream = arguments.add_megatron_arguments(argparse.ArgumentParser())
+    assert not upstream._option_string_actions.keys() & ours
+
+
+def test_one_launch_names_every_refused_flag(validated):
+    refused = [flag for flag in all_flags() if flag.status == "refused" and flag.parsing]
+    line = []
+    for flag in refused:
+        values = flag.parsing.get("choices") or (2, 3)
+        line += [flag.name] + [next(x for x in values if x != flag.default)] * (
+            "action" not in flag.parsing
+        )
+    with pytest.raises(AdapterError) as error:
+        validated(line, "--use-sharp")
+    named = str(error.value).replace(",", " ").split()
+    assert len(refused) > 50 and {flag.name for flag in refused} | {"--use-sharp"} <= set(named)
+    assert all(flag.note in str(error.value) for flag in refused)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (f"{SPEC}.gemma2_spec layer_spec", "the adapter has only"),
+        ("--tokenizer-type Llama2Tokenizer --tokenizer-model nowhere.model", "nowhere.model"),
+        ("--enable-hf2mg-convert", "takes its Hugging Face folder from --load"),
+        ("--noop-layers 7", "takes some of the places 0 to 1"),
+    ],
+)
+def test_another_fault_hides_no_refusal(validated, fault, message):
+    with pytest.raises(AdapterError) as error:
+        validated(REFUSED, fault)
+    for text in (message, "--tp-2d, --tp-x are not", "--compress-ratios", "and use --bf16"):
+        assert text in str(error.value)
+
+
+def test_nor_does_a_value_that_does_not_parse(validated, capsys):
+    with pytest.raises(SystemExit):
+        validated(REFUSED, "--rope-scaling-type longrope --tokenizer-padding-side right")
+    message = capsys.readouterr().err
+    assert "longrope" in message and "--tokenizer-padding-side" not in message
+    assert all(word in message for word in REFUSED.split() if word.startswith("--"))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--use-glm-rope --partial-rotary-factor 0.5", "--rotary-interleaved --rotary-percent 0.5"),
+        ("--add-rmsnorm-offset --partial-rotary-factor 0", "--apply-layernorm-1p"),
+        ("--moe-token-dispatcher-type alltoall_seq", "--moe-token-dispatcher-type alltoall"),
+        ("--cp-attention-mask-type general", "--attention-mask-type general"),
+        ("--loss-compute-mode chunk", "--loss-chunk-size 1024"),
+        ("--loss-compute-mode default --loss-chunk-size 8 --tokenizer-padding-side right", ""),
+        (f"{SPEC}.qwen3_spec layer_spec", "--spec mindspeed_adapter.specs.llama_spec layer_spec"),
+    ],
+)
+def test_an_alias_gives_the_same_arguments(validated, theirs, ours):
+    found, wanted = vars(validated(theirs)), vars(validated(ours))
+    assert {dest for dest in wanted if found[dest] != wanted[dest]} <= {"loss_compute_mode"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--fix-sub-seq-length 4", "needs --reset-attention-mask"),
+        ("--fix-sub-seq-length 4 --reset-attention-mask --no-use-flash-attn", "flash attention"),
+        ("--fix-sub-seq-length 17 --reset-attention-mask", "is above --seq-length 16"),
+        ("--tokenizer-padding-side left", "Only `right`"),
+    ],
+)
+def test_a_flag_that_could_not_work_is_an_error(validated, flags, message):
+    with pytest.raises(AdapterError, match=message):
+        validated(flags)
