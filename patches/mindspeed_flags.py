@@ -1,8 +1,5 @@
 """MindSpeed's flags that are another name for something here, or a hint that nothing needs."""
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("mindspeed-flags")
@@ -65,21 +62,3 @@ feature.flag(
     status="no-effect",
     type=int,
 )
-
-
-@feature.wrap(
-    "megatron.training.arguments:add_megatron_arguments",
-    "Accept `--moe-token-dispatcher-type alltoall_seq`, which Megatron has merged into `alltoall`.",
-    retire="Never.",
-)
-def accept_older_dispatcher(original: Callable, parser: ArgumentParser) -> ArgumentParser:
-    parser = original(parser)
-    action = parser._option_string_actions["--moe-token-dispatcher-type"]
-    action.choices = [*(action.choices or ()), "alltoall_seq"]
-    return parser
-
-
-@feature.translate
-def rename_dispatcher(args: Namespace) -> None:
-    if args.moe_token_dispatcher_type == "alltoall_seq":
-        args.moe_token_dispatcher_type = "alltoall"

@@ -92,7 +92,7 @@ def to_upstream_layout(args: Namespace) -> None:
     if not vars(args).setdefault("empty_slots", None) and not args.num_layer_list:
         return
     try:
-        sizes = _stage_sizes(args)
+        sizes = args.stage_sizes = _stage_sizes(args)
     except AdapterError:  # `check_stages` reports it, with the other problems.
         return
     if len(sizes) > 1:
@@ -108,3 +108,9 @@ def check_stages(args: Namespace) -> Iterator[str]:
             _stage_sizes(args)
         except AdapterError as error:
             yield str(error)
+    sizes, pp = getattr(args, "stage_sizes", []), args.pipeline_model_parallel_size
+    # Megatron would save such a rank's checkpoint, and fail to load it.
+    if sizes and not all(any(sizes[rank::pp]) for rank in range(1, pp - 1)):
+        yield "A middle pipeline rank would have no layer. Give it one, or use fewer ranks."
+    elif 0 in sizes and args.lora_target_modules:
+        yield "Under LoRA, a pipeline stage with no layer has nothing to train. Give it one."

@@ -43,8 +43,8 @@ def check_counts(config: Any) -> Iterator[str]:
         flags = "--enable-recompute-layers-per-pp-rank and --recompute-*-num-layers"
         if config.recompute_granularity == "full" and config.recompute_method == "uniform":
             yield f"{flags} choose layers, and `uniform` takes all. Use --recompute-method block."
-        if config.is_hybrid_model:
-            yield f"{flags} are for GPT models. Remove them."
+        if config.is_hybrid_model and (counts or config.virtual_pipeline_model_parallel_size):
+            yield f"{flags} cannot count a Mamba stack's layers. Remove them."
 
 
 @feature.wrap(
@@ -79,7 +79,8 @@ def recompute_norms(original: Callable, self: Any, config: Any, *args: Any, **kw
 def share_among_chunks(original: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
     from mindspeed_adapter.layers.recompute import turn_to_recompute
 
-    if not self.config.enable_recompute_layers_per_pp_rank:
+    has_chunks = self.config.virtual_pipeline_model_parallel_size
+    if not (has_chunks and self.config.enable_recompute_layers_per_pp_rank):
         return original(self, *args, **kwargs)
     config = copy.copy(self.config)
     turns = (turn_to_recompute(config, index, self.vp_stage) for index in range(len(self.layers)))

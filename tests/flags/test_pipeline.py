@@ -52,6 +52,8 @@ def test_the_flags_become_megatrons_layout(validated, flags, layers, layout, exp
         ("--num-layers 4 --noop-layers 1,1", "each at most once"),
         (f"{PP} 2 --num-layers 6 --noop-layers 5 {EACH} 2", "a multiple of 4"),
         (f"{PP} 2 --num-layer-list 1,2", "add up to --num-layers 2"),
+        (f"{PP} 3 --num-layer-list 1,0,1", "would have no layer"),
+        (f"{PP} 2 --num-layer-list 0,2 --lora-target-modules linear_qkv --load x", "Under LoRA"),
         (f"{PP} 2 --num-layer-list 2", "each of the 2 pipeline stages"),
         (f"{PP} 2 --num-layer-list 1,1 {EACH} 1", "Pass only one"),
         (f"{PP} 2 --num-layer-list 1,1 --noop-layers 0", "Pass only one"),
@@ -113,9 +115,9 @@ def test_empty_places_in_virtual_stages_and_recomputation_by_rank():
 
 def test_a_list_of_sizes_and_lengths_that_vary():
     # The samples are shorter than --seq-length, which a stage would otherwise expect to receive.
-    flags = f"{PP} 3 --num-layer-list 3,0,1 --variable-seq-lengths --seq-length 128"
-    passes, _ = match_transformers(llama.reference(), 3, flags)
-    assert passes == [{1: 1, 2: 1, 3: 1}, {}, {4: 1}]
+    flags = f"{PP} 2 --num-layer-list 3,1 --variable-seq-lengths --seq-length 128"
+    passes, _ = match_transformers(llama.reference(tied=True), 2, flags)
+    assert passes == [{1: 1, 2: 1, 3: 1}, {4: 1}]
 
 
 def test_empty_places_among_dense_expert_and_predicting_layers():
