@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.training import arguments, checkpointing
 from safetensors.torch import load_file
 
 from mindspeed_adapter import cli
@@ -152,7 +153,7 @@ def test_mindspeeds_checkpoint_with_gaps_loads_and_exports(tmp_path):
     torch.testing.assert_close(exported, expected.initial, rtol=0, atol=0)
 
 
-def test_a_hugging_face_model_goes_through_empty_places_unchanged(tmp_path):
+def test_a_hugging_face_model_goes_through_empty_places_unchanged(tmp_path, monkeypatch):
     model, saved, out = (tmp_path / name for name in ("model", "saved", "out"))
     llama.build().save_pretrained(model)
     flags = f"""
@@ -164,3 +165,12 @@ def test_a_hugging_face_model_goes_through_empty_places_unchanged(tmp_path):
     assert cli.main(words("export-hf", saved, out)) == 0
     tensors = (load_file(each / "model.safetensors") for each in (out, model))
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+    # Either source can supply the number of real layers.
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for source in (["--hf-model", model], ["--load", saved, "--use-checkpoint-args"]):
+        monkeypatch.setattr("sys.argv", words("x", flags.replace("--num-layers 8", ""), source))
+        args = arguments.parse_args()
+        if args.use_checkpoint_args:
+            checkpointing.load_args_from_checkpoint(args)
+        assert arguments.validate_args(args).pipeline_model_parallel_layout == "Et|t|t|tL"

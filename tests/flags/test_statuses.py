@@ -11,7 +11,7 @@ from megatron.training import arguments
 
 from mindspeed_adapter import cli
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.patches import architectures, mindspeed_flags, pipeline
+from mindspeed_adapter.patches import architectures, mindspeed_flags, pipeline, saved_model
 from mindspeed_adapter.patches.feature import FEATURES, all_flags
 from tests.flags.names import USED
 
@@ -111,6 +111,13 @@ def test_nor_does_a_value_that_does_not_parse(validated, capsys):
 def test_an_alias_gives_the_same_arguments(validated, theirs, ours):
     found, wanted = vars(validated(theirs)), vars(validated(ours))
     assert {dest for dest in wanted if found[dest] != wanted[dest]} <= {"loss_compute_mode"}
+
+
+def test_a_mindspeed_checkpoint_restores_its_aliases(validated):
+    args = validated()
+    saved = argparse.Namespace(use_glm_rope=True, partial_rotary_factor=0.25, rotary_percent=1.0)
+    saved_model.restore_settings(lambda args: (args, saved), args)
+    assert (args.rotary_interleaved, args.rotary_percent) == (True, 0.25)
 
 
 @pytest.mark.parametrize(
