@@ -44,7 +44,17 @@ feature.flag(
     default=4,
 )
 feature.flag(
-    "--moe-token-dispatcher-type", "`flex` becomes `alltoall` where DeepEP cannot run, and says so."
+    "--moe-fb-overlap",
+    f"`{OVERLAP}`. The all-to-all hides behind the same layer's experts, where MindSpeed hides it "
+    "behind another micro-batch's backward or forward. The pipeline's schedule does not change.",
+    status="alias",
+    action="store_true",
+)
+feature.flag(
+    "--moe-token-dispatcher-type",
+    "`alltoall_seq` is `alltoall`. `flex` becomes that where DeepEP cannot run, and says so.",
+    choices=("allgather", "alltoall", "alltoall_seq", "flex"),
+    default="allgather",
 )
 feature.flag(
     "--moe-enable-deepep",
@@ -54,8 +64,11 @@ feature.flag(
 
 
 @feature.translate
-def follow_synonym(args: Namespace) -> None:
+def follow_synonyms(args: Namespace) -> None:
     args.moe_permute_fusion |= args.use_fused_moe_token_permute_and_unpermute
+    args.moe_alltoall_overlap_comm |= args.moe_fb_overlap
+    if args.moe_token_dispatcher_type == "alltoall_seq":
+        args.moe_token_dispatcher_type = "alltoall"
 
 
 @feature.check
@@ -64,10 +77,11 @@ def check_overlap(settings: Any) -> Iterator[str]:
     if settings.moe_alltoall_overlap_stages < 1:
         yield "--moe-alltoall-overlap-stages must be at least 1."
     if settings.moe_alltoall_overlap_comm:
+        typed = "--moe-fb-overlap" if getattr(settings, "moe_fb_overlap", False) else OVERLAP
         if not settings.moe_grouped_gemm:
-            yield f"{OVERLAP} needs --moe-grouped-gemm. Add it."
+            yield f"{typed} needs --moe-grouped-gemm. Add it."
         if settings.moe_token_dispatcher_type == "allgather" and not settings.moe_enable_deepep:
-            yield f"{OVERLAP} needs --moe-token-dispatcher-type alltoall. Add it."
+            yield f"{typed} needs --moe-token-dispatcher-type alltoall. Add it."
     if not WITHOUT_TE.holds():
         for flag in (OVERLAP, "--gemm-gradient-accumulation-fusion"):
             if getattr(settings, flag[2:].replace("-", "_")):
@@ -81,7 +95,7 @@ def check_overlap(settings: Any) -> Iterator[str]:
 )
 def choose_dispatcher(original: Callable, self: Any) -> None:
     if (self.moe_token_dispatcher_type == "flex" or self.moe_enable_deepep) and not _has_flex(self):
-        _notice("DeepEP cannot run here, so --moe-token-dispatcher-type is alltoall.")
+        notice("DeepEP cannot run here, so --moe-token-dispatcher-type is alltoall.")
         self.moe_token_dispatcher_type, self.moe_enable_deepep = "alltoall", False
         self.moe_flex_dispatcher_backend = "deepep"  # The default, which `alltoall` insists on.
     if not WITHOUT_TE.holds():
@@ -89,10 +103,10 @@ def choose_dispatcher(original: Callable, self: Any) -> None:
     with swapped(self, moe_permute_fusion=False):
         original(self)
     if _is_staged(self) and (reason := _obstacle(self)):
-        _notice(f"--moe-permute-fusion and {OVERLAP} are off: Megatron's dispatcher runs {reason}.")
+        notice(f"--moe-permute-fusion and {OVERLAP} are off: Megatron's dispatcher runs {reason}.")
         self.moe_permute_fusion = self.moe_alltoall_overlap_comm = False
     if self.moe_alltoall_overlap_comm and self.expert_model_parallel_size == 1:
-        _notice(f"{OVERLAP} has nothing to hide at --expert-model-parallel-size 1.")
+        notice(f"{OVERLAP} has nothing to hide at --expert-model-parallel-size 1.")
 
 
 def _has_flex(config: Any) -> bool:
@@ -112,7 +126,8 @@ def _obstacle(config: Any) -> str | None:
 
 
 @functools.cache
-def _notice(text: str) -> None:
+def notice(text: str) -> None:
+    """Say something once, on the first rank."""
     if os.environ.get("RANK", "0") == "0":
         print(f"mindspeed_adapter: {text}", flush=True)
 

@@ -17,6 +17,42 @@ feature.flag(
     "It needs FlashMLA, which runs only on CUDA. Keys and values are cached whole.",
     status="refused",
 )
+feature.flag(
+    "--mla-mm-split",
+    "Compute each up-projection as two products, so that no output is a slice. The parameters "
+    "stay whole, and MindSpeed-LLM's split ones load with or without the flag.",
+    config="model",
+    action="store_true",
+)
+feature.flag(
+    "--recompute-mla-up-proj",
+    "`--recompute-modules mla_up_proj`, under any `--recompute-granularity`.",
+    status="alias",
+    config="model",
+    action="store_true",
+)
+feature.flag(
+    "--mtp-mem-efficient-logits",
+    "`--use-fused-cross-entropy`, which is on by default. It keeps one copy of each depth's "
+    "logits, in their own dtype.",
+    status="alias",
+    action="store_true",
+)
+feature.flag(
+    "--enable-mla-absorb",
+    "It serves sparse attention, which is not implemented. To keep only the latents for "
+    "backward, use `--recompute-mla-up-proj`.",
+    status="refused",
+    action="store_true",
+)
+for _flag in ("--enable-mla-scale-q-lora", "--enable-mla-scale-kv-lora"):
+    feature.flag(
+        _flag,
+        "LongCat's architecture is not implemented. With `--qk-layernorm`, the norm's weight "
+        "scales the latent.",
+        status="refused",
+        action="store_true",
+    )
 
 WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
 # Transformer Engine fuses each of these norms into the linear layer after it, and stores it there.
@@ -32,6 +68,24 @@ def check_spec_has_mla(args: Namespace) -> Iterator[str]:
     is_deepseek = args.spec and args.spec[0] == "mindspeed_adapter.specs.deepseek_spec"
     if is_deepseek and not args.multi_latent_attention:
         yield "The DeepSeek spec needs --multi-latent-attention. Add it, or remove --spec."
+
+
+@feature.check
+def check_logits_are_kept_once(args: Namespace) -> Iterator[str]:
+    if args.mtp_mem_efficient_logits and not args.use_fused_cross_entropy:
+        yield "--mtp-mem-efficient-logits is the fused loss. Remove --no-use-fused-cross-entropy."
+
+
+@feature.check
+@feature.check_config
+def check_up_projections(settings: Any) -> Iterator[str]:
+    for flag in ("--mla-mm-split", "--recompute-mla-up-proj"):
+        if not getattr(settings, flag[2:].replace("-", "_")):
+            continue
+        if not settings.multi_latent_attention:
+            yield f"{flag} would have no effect. Add --multi-latent-attention."
+        elif not WITHOUT_TE.holds():
+            yield f"{flag} does not work beside Transformer Engine. Remove the flag."
 
 
 @feature.check_config

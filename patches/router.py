@@ -41,6 +41,31 @@ feature.flag(
     config="model",
     action="store_true",
 )
+# The flags above need experts.
+NEED_EXPERTS = list(feature.flags)
+feature.flag(
+    "--router-gating-in-fp32",
+    "`--moe-router-dtype fp32`.",
+    status="alias",
+    dest="moe_router_dtype",
+    action="store_const",
+    const="fp32",
+)
+feature.flag(
+    "--topk-softmax-in-fp32",
+    "Megatron always computes the router's scores, and chooses among them, in fp32.",
+    status="no-effect",
+    action="store_true",
+)
+for _flag in ("--moe-device-level-aux-loss-coeff", "--moe-comm-aux-loss-coeff"):
+    feature.flag(
+        _flag,
+        "DeepSeek-V2's losses over groups of experts are not implemented. Balance the experts "
+        "themselves with `--seq-aux`, and bound the traffic with `--moe-router-group-topk`.",
+        status="refused",
+        type=float,
+        default=0.0,
+    )
 
 BALANCING = "--moe-router-load-balancing-type"
 GROUPS, GROUP_TOPK = "--moe-router-num-groups", "--moe-router-group-topk"
@@ -73,7 +98,7 @@ def to_upstream_flags(args: Namespace) -> None:
 @feature.check
 def check_translations(args: Namespace) -> Iterator[str]:
     if not args.num_experts:
-        ours = {flag.name: getattr(args, flag.dest) or 0 for flag in feature.flags}
+        ours = {flag.name: getattr(args, flag.dest) or 0 for flag in NEED_EXPERTS}
         if given := [name for name, value in ours.items() if value > 0]:
             yield f"{', '.join(given)} would have no effect. Add --num-experts."
         return

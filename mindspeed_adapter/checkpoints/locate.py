@@ -8,6 +8,7 @@ from pathlib import Path
 from megatron.training import checkpointing
 from torch.distributed.checkpoint import FileSystemReader, Metadata
 
+from mindspeed_adapter.checkpoints import extended
 from mindspeed_adapter.checkpoints import folder as folders
 from mindspeed_adapter.checkpoints.pickles import require_whole
 from mindspeed_adapter.checkpoints.together import gather, together
@@ -109,20 +110,29 @@ def _format(names: set[str], args: Namespace) -> str | None:
 
 
 def _check_rank_files(found: Located, names: set[str], args: Namespace) -> None:
-    release = found.iteration == folders.RELEASE
-    own = Path(checkpointing.get_checkpoint_name(str(found.root), found.iteration, release))
-    needed = set(gather(own.parent.name))
+    def ranks_files() -> tuple[Path, set[str]]:
+        release = found.iteration == folders.RELEASE
+        own = Path(checkpointing.get_checkpoint_name(str(found.root), found.iteration, release))
+        return own, set(gather(own.parent.name))
+
     held = {name for name in names if name.startswith("mp_rank_")}
+    extended.FOLDERS.discard(found.folder)
+    own, needed = ranks_files()
+    fits = held == needed
+    if not fits and args.moe_tp_extend_ep:
+        extended.FOLDERS.add(found.folder)
+        own, theirs = ranks_files()
+        fits = held == theirs
     with together():
-        if held != needed:
+        if not fits:
             raise AdapterError(
                 f"{found.folder} has the rank folders {_some(held)}, but "
                 f"--tensor-model-parallel-size {args.tensor_model_parallel_size} "
                 f"--pipeline-model-parallel-size {args.pipeline_model_parallel_size} "
                 f"--expert-model-parallel-size {args.expert_model_parallel_size} needs "
                 f"{_some(needed)}. A `torch` checkpoint loads only under the layout that saved "
-                "it. Use that layout, restore what is missing, or move the weights with "
-                "`mindspeed-adapter export-hf` and --hf-model."
+                "it, with --moe-tp-extend-ep if that was given. Use that layout, restore what is "
+                "missing, or move the weights with `mindspeed-adapter export-hf` and --hf-model."
             )
     if not has_shared_storage():
         fetch(found.folder, lambda name: found.folder / name == own)

@@ -11,7 +11,8 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.training import global_vars, print_rank_0
 
-from mindspeed_adapter.checkpoints.experts import ungrouped
+from mindspeed_adapter.checkpoints.experts import STACKED, ungrouped
+from mindspeed_adapter.checkpoints.extended import check_stacks
 from mindspeed_adapter.checkpoints.latent import unfused
 from mindspeed_adapter.checkpoints.locate import read_index
 from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
@@ -44,8 +45,9 @@ def fit_rank_file(
             weights = {names.get(local_name(n), local_name(n)): x for n, x in state[key].items()}
             tp = mpu.get_tensor_model_parallel_group()
             weights = unfused(weights, chunk.config, tp.rank(), tp.size())
-            weights = ungrouped(weights, own, state.get("args"))
-            state[key] = _fit(weights, own, path, strict, allow_unused)
+            if any(map(STACKED.fullmatch, weights)):
+                check_stacks(path, state.get("args"), global_vars.get_args())
+            state[key] = _fit(ungrouped(weights, own), own, path, strict, allow_unused)
     if getattr(chunks[0], "share_embeddings_and_output_weights", False):
         _check_tied_copies([state[key] for key in keys], path)
 

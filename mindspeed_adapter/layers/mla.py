@@ -1,5 +1,6 @@
 """Multi-latent attention, with Megatron's parameter names and Transformer Engine's sharding."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from megatron.core.transformer.multi_latent_attention import (
 )
 from torch import Tensor
 
+from mindspeed_adapter.layers.overlapped_linear import column_by_block
 from mindspeed_adapter.layers.recompute import DiscardedOutput
 from mindspeed_adapter.layers.replicated_linear import ReplicatedLinear
 from mindspeed_adapter.layers.rope import rotate
 from mindspeed_adapter.layers.token_layout import document_offsets, packed_angles
+from mindspeed_adapter.patching.swap import swapped
 
 
 class LatentAttention(MultiLatentAttention):
@@ -35,6 +38,7 @@ class LatentAttention(MultiLatentAttention):
     ) -> None:
         super().__init__(config, submodules, layer_number, attn_mask_type, "self", **options)
         hidden, q_rank, kv_rank = config.hidden_size, config.q_lora_rank, config.kv_lora_rank
+        self.recompute_up_proj |= config.recompute_mla_up_proj
 
         def to_heads(spec: Any, input_size: int, width: int) -> Any:
             return build_module(
@@ -123,30 +127,37 @@ class LatentAttention(MultiLatentAttention):
         self, q_latent: Tensor, kv_latent: Tensor, shared_key: Tensor, angles: Tensor, mscale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         config, heads = self.config, self.num_attention_heads_per_partition
+        widths = (config.qk_head_dim, config.qk_pos_emb_head_dim)
         if config.q_lora_rank is None:
-            q = self.linear_q_proj(q_latent)[0]
+            q_plain, q_rotary = self._by_head(self.linear_q_proj, q_latent, widths)
         else:
-            q = self._project(self.q_layernorm, self.linear_q_up_proj, q_latent)
-        kv = self._project(self.kv_layernorm, self.linear_kv_up_proj, kv_latent)
-        q_plain, q_rotary = q.unflatten(2, (heads, -1)).split(
-            (config.qk_head_dim, config.qk_pos_emb_head_dim), -1
-        )
-        k_plain, value = kv.unflatten(2, (heads, -1)).split(
-            (config.qk_head_dim, config.v_head_dim), -1
-        )
+            q_plain, q_rotary = self._project(
+                self.q_layernorm, self.linear_q_up_proj, q_latent, widths
+            )
+        widths = (config.qk_head_dim, config.v_head_dim)
+        k_plain, value = self._project(self.kv_layernorm, self.linear_kv_up_proj, kv_latent, widths)
         k_rotary = self._rotate(shared_key.unsqueeze(2), angles, mscale).expand(-1, -1, heads, -1)
         query = torch.cat((q_plain, self._rotate(q_rotary, angles, mscale)), -1)
         return query, torch.cat((k_plain, k_rotary), -1), value.contiguous()
 
-    def _project(self, norm: Any, linear: Any, latent: Tensor) -> Tensor:
+    def _project(self, norm: Any, linear: Any, latent: Tensor, widths: tuple) -> list[Tensor]:
         # With no norm to copy it, a slice would reach the all-gather, and HCCL refuses one.
         latent = latent if self.config.qk_layernorm else latent.contiguous()
         if not self.config.recompute_norm:
-            return linear(norm(latent))[0]
+            return self._by_head(linear, norm(latent), widths)
         discarded = DiscardedOutput()
-        out = linear(discarded.checkpoint(norm, latent))[0]
-        discarded.discard_output_and_register_recompute(out)
-        return out
+        blocks = self._by_head(linear, discarded.checkpoint(norm, latent), widths)
+        discarded.discard_output_and_register_recompute(blocks[0])
+        return blocks
+
+    def _by_head(self, linear: Any, x: Tensor, widths: tuple) -> list[Tensor]:
+        """The layer's output, as one [S, B, N / TP, width] for each of a head's two blocks."""
+        heads = (self.num_attention_heads_per_partition, -1)
+        if not self.config.mla_mm_split or hasattr(linear, "lora_A"):
+            return list(linear(x)[0].unflatten(2, heads).split(widths, -1))
+        # The layer itself is called, because its hook waits for an overlapped parameter gather.
+        with swapped(linear, _forward_impl=partial(column_by_block, linear, widths)):
+            return [block.unflatten(2, heads) for block in linear(x)[0]]
 
     def _rotate(self, x: Tensor, angles: Tensor, mscale: float) -> Tensor:
         """Rotate adjacent channels. Megatron also moves them apart, which changes no score."""

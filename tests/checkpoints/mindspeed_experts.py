@@ -66,7 +66,10 @@ def expert_part(whole, numbers, rank, size, grouping):
     return weights
 
 
-def write(folder, whole, tp=1, pp=1, ep=1, etp=1, grouping="stacked", mm_split=False, older=False):
+def write(folder, whole, tp=1, pp=1, ep=1, etp=1, grouping="stacked", **options):
+    """`extended` is `--moe-tp-extend-ep`. `says` adds to the arguments, and None stores none."""
+    mm_split, older, extended = map(options.get, ("mm_split", "older", "extended"))
+    says = options.get("says", {"moe_tp_extend_ep": True} if extended else {})
     has_depths = any(name.startswith("mtp.") for name in whole)
     renamed = RENAMED | (OLDER if older else {})
     renamed |= {"decoder.final_layernorm": "final_layernorm"} if has_depths else {}
@@ -77,6 +80,7 @@ def write(folder, whole, tp=1, pp=1, ep=1, etp=1, grouping="stacked", mm_split=F
         pipeline_model_parallel_size=pp,
         expert_model_parallel_size=ep,
         expert_tensor_parallel_size=etp,
+        **says or {},
     )
     pairs = [(t, e) for t in range(tp) for e in range(ep) if etp == tp or t == e % tp]
     for stage in range(pp):
@@ -84,13 +88,19 @@ def write(folder, whole, tp=1, pp=1, ep=1, etp=1, grouping="stacked", mm_split=F
         for t, e in pairs:
             numbers = range(e * EXPERTS // ep, (e + 1) * EXPERTS // ep)
             weights = dense_part(held, t, tp, mm_split)
-            weights |= expert_part(held, numbers, t % etp, etp, grouping)
+            if extended:
+                count = len(numbers) // tp
+                weights |= expert_part(held, numbers[t * count : (t + 1) * count], 0, 1, grouping)
+            else:
+                weights |= expert_part(held, numbers, t % etp, etp, grouping)
             for ours, theirs in renamed.items():
                 weights = {name.replace(ours, theirs): x.clone() for name, x in weights.items()}
             name = f"mp_rank_{t:02d}" + f"_{stage:03d}" * (pp > 1) + f"_{e:03d}" * (ep > 1)
             path = folder / "iter_0000001" / name / "model_optim_rng.pt"
             path.parent.mkdir(parents=True)
             state = {"args": args, "checkpoint_version": 3.0, "iteration": 1, "model": weights}
+            if says is None:
+                del state["args"]
             torch.save(state, path, pickle_protocol=4)
     (folder / "latest_checkpointed_iteration.txt").write_text("1")
     return folder

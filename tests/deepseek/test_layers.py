@@ -105,6 +105,69 @@ def recomputation_frees_what_it_names():
     selective = {"recompute_granularity": "selective", "recompute_modules": ["mla_up_proj"]}
     heads = kept_bytes(mla_fa_without_pad=True, **selective)
     assert plain - heads == per_channel * 2 * (10 + 10 + 8)
+    assert kept_bytes(mla_fa_without_pad=True, recompute_mla_up_proj=True) == heads
+    assert kept_bytes(mla_fa_without_pad=True, mla_mm_split=True) == plain
+    split = {"mla_mm_split": True, "recompute_mla_up_proj": True}
+    assert kept_bytes(mla_fa_without_pad=True, **split) == heads
+
+    whole = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+    for level in ("level0", "level1"):
+        assert kept_bytes(**MOE, moe_zero_memory=level) == kept_bytes(**MOE, **whole)
+    assert kept_bytes(**MOE, **whole) < kept_bytes(**MOE)
+
+
+def split_up_projections():
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket is torch.ops.aten.mm:
+                shapes.append(tuple(args[1].shape))
+            return func(*args, **kwargs or {})
+
+    tokens, x = torch.randint(32, (2, 9)), torch.randn(9, 2, 16)
+    # After the down-projections: [latent, 2 heads x channels].
+    wanted = {False: [(12, 20), (10, 28)], True: [(12, 12), (12, 8), (10, 12), (10, 16)]}
+    for is_split, products in wanted.items():
+        attention, shapes = build(mla_mm_split=is_split).decoder.layers[0].self_attention, []
+        with Products():
+            attention.get_query_key_value_tensors(x)
+        assert shapes[-len(products) :] == products
+    for q_rank in (12, None):
+        found = []
+        for is_split in (False, True):
+            model = build(mla_mm_split=is_split, q_lora_rank=q_rank, recompute_norm=True)
+            (out := logits_of(model, tokens)).square().mean().backward()
+            found.append((out, {name: each.grad for name, each in model.named_parameters()}))
+        torch.testing.assert_close(*found)
+
+
+def gating_and_scores_in_fp32():
+    """Logits of 256, 257 and so on, which bf16 cannot tell apart; then scores that it cannot."""
+    half = MOE | {"bf16": True, "params_dtype": torch.bfloat16, "moe_router_pre_softmax": True}
+    x = torch.zeros(1, 1, 16, dtype=torch.bfloat16)
+    x[..., :2] = 1
+    for dtype, distinct in ((None, 1), ("fp32", EXPERTS)):
+        router = router_of(build(**half, moe_router_dtype=dtype))
+        router.weight.data[:, 0], router.weight.data[:, 1] = 256, torch.arange(EXPERTS) / 8
+        assert len(router.gating(x).unique()) == distinct
+    logits = (torch.tensor([0, 4, 1, 3, 2]) / 4096).bfloat16().view(1, 1, -1)
+    assert router.routing(logits)[1].tolist() == [[False, True, False, True, True]]
+
+
+def prediction_losses_keep_one_copy_of_their_logits():
+    from megatron.core.models.gpt.gpt_layer_specs import (
+        get_gpt_decoder_block_spec,
+        get_gpt_mtp_block_spec,
+    )
+
+    config = build(bf16=True, params_dtype=torch.bfloat16, mtp_num_layers=2).config
+    depths = get_gpt_mtp_block_spec(config, get_gpt_decoder_block_spec(config, False), False)
+    model = GPTModel(
+        config, layer_spec, 34, 64, position_embedding_type="rope", mtp_block_spec=depths
+    )
+    tokens, saved = torch.randint(32, (2, 9)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        logits_of(model.bfloat16(), tokens, labels=tokens, loss_mask=torch.ones(2, 9))
+    assert [x.dtype for x in saved if x.numel() == 18 * 34] == [torch.bfloat16] * 3
 
 
 def transformer_engines_keys():
@@ -220,6 +283,9 @@ def the_npu_kernel_sees_the_widths_asked_for():
         decoding_with_a_cache,
         packed_documents,
         recomputation_frees_what_it_names,
+        split_up_projections,
+        gating_and_scores_in_fp32,
+        prediction_losses_keep_one_copy_of_their_logits,
         transformer_engines_keys,
         fixed_routing,
         normalised_weights,

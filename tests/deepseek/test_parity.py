@@ -71,7 +71,17 @@ def test_queries_without_compression_on_plain_rope(flags):
     assert_parity(deepseek.reference(q_rank=None, yarn=False, experts=False), 2, flags, CHEAP)
 
 
+def test_split_up_projections_without_sequence_parallelism():
+    flags = f"{TP2} --mla-mm-split --recompute-mla-up-proj {FULL}"
+    assert_parity(deepseek.reference(experts=False), 2, flags)
+
+
 SEQUENCES = {"balancing": "seq_load_balancing_loss", "depths": 2}
+MINDSPEED = """
+    --moe-tp-extend-ep --moe-token-dispatcher-type alltoall_seq --moe-grouped-gemm --moe-fb-overlap
+    --mla-mm-split --mla-up-proj-tp-overlap --recompute-mla-up-proj --moe-zero-memory level0
+    --router-gating-in-fp32 --topk-softmax-in-fp32 --mtp-mem-efficient-logits
+"""
 BATCHES = {"balancing": "load_balancing_loss", "depths": 1}
 
 
@@ -81,8 +91,9 @@ BATCHES = {"balancing": "load_balancing_loss", "depths": 1}
         (SEQUENCES, 2, f"--seq-aux {SPEC} {SP2} {EP2} {WHOLE_EXPERTS} {OVERLAP} {FULL}"),
         (SEQUENCES, 2, f"--seq-aux {PP2} {GROUPED} {CHEAP}"),
         (BATCHES, 2, f"--moe-router-load-balancing-type aux_loss {SPEC} {EP2} {DISTRIBUTED}"),
+        (SEQUENCES, 2, f"--seq-aux {SPEC} {SP2} {MINDSPEED} {CHEAP} {DISTRIBUTED}"),
     ],
-    ids=["TP2 x EP2", "PP2", "EP2, whole micro-batches"],
+    ids=["TP2 x EP2", "PP2", "EP2, whole micro-batches", "MindSpeed's speed and memory flags"],
 )
 def test_auxiliary_and_multi_token_losses(options, world_size, flags):
     expected, logged = deepseek.trained(**options)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from argparse import Namespace
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch.distributed.checkpoint import FileSystemReader
 
 from mindspeed_adapter.checkpoints.experts import ungrouped
-from mindspeed_adapter.errors import AdapterError
 from tests.support import moe
 from tests.support.ranks import RankFailed
 from tests.support.training import TINY, losses, pretrain
@@ -96,5 +94,3 @@ def test_the_stacked_layout():
 
     for other in ({}, {key: x for key, x in own.items() if ".2." not in key}):
         assert ungrouped(stored, other, None).keys() == stored.keys()
-    with pytest.raises(AdapterError, match="--moe-tp-extend-ep"):
-        ungrouped(stored, own, Namespace(moe_tp_extend_ep=True, tensor_model_parallel_size=2))

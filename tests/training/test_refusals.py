@@ -43,7 +43,7 @@ CAUSES = {
     "--use-rope-scaling --rope-scaling-factor 0": "must be above 0",
     "--use-rope-scaling --position-embedding-type none": "needs --position-embedding-type rope",
     "--log-interval 0": "--log-interval is 0. It must be at least 1",
-    "--moe-tp-extend-ep": "Use --expert-tensor-parallel-size 1",
+    "--moe-tp-extend-ep": "would have no effect. Add --num-experts",
     "--yaml-cfg run.yaml": "--yaml-cfg is not supported",
     "--tensor-parallel-num-weight-shards 2": "is above the TP size",
     "--apply-residual-connection-post-layernorm": "Megatron parses it, and ignores it",
