@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -18,7 +19,8 @@ feature.switch("--use-fused-adamw", "Fused AdamW.", config="optimizer")
 
 @feature.wrap(
     "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
-    "Without Transformer Engine or Apex, Adam is not fused and stores its step differently.",
+    "Without Transformer Engine or Apex, Adam is not fused, stores its step differently, and "
+    "cannot hold masters. The offloading optimizer needs CUDA.",
     retire=RETIRE,
     when=WITHOUT_TE_OR_APEX,
 )
@@ -27,8 +29,20 @@ def use_fused_adam(original: Callable, config: Any, *args: Any, **kwargs: Any) -
 
     from mindspeed_adapter.optim.adam import FusedAdam
 
-    adam = partial(FusedAdam, use_kernel=config.use_fused_adamw)
-    with swapped(upstream, USING_PYTORCH_OPTIMIZER=False, Adam=adam):
+    names: dict[str, Any] = {"Adam": partial(FusedAdam, use_kernel=config.use_fused_adamw)}
+    if config.use_precision_aware_optimizer:
+        from mindspeed_adapter.optim import placed
+
+        names = {
+            # A copy, which still knows whether to offload.
+            "Adam": partial(placed.PlacedAdam, copy(config)),
+            "DistributedOptimizer": placed.PlacedDistributedOptimizer,
+            "is_te_min_version": lambda version: False,
+        }
+    with (
+        swapped(upstream, USING_PYTORCH_OPTIMIZER=False, **names),
+        swapped(config, optimizer_cpu_offload=False),
+    ):
         return original(config, *args, **kwargs)
 
 
@@ -113,5 +127,8 @@ def norm_without_waits(
     tensors = [tensor for tensors in tensor_lists for tensor in tensors if tensor.numel()]
     if not tensors:
         return torch.zeros(1, device="cuda"), None
-    norms = torch._foreach_norm([tensor.float() for tensor in tensors])
+    if all(tensor.dtype == torch.float32 for tensor in tensors):
+        norms = list(torch._foreach_norm(tensors))
+    else:  # One fp32 copy at a time.
+        norms = [torch.linalg.vector_norm(tensor.float()) for tensor in tensors]
     return torch.linalg.vector_norm(torch.stack(norms), dim=0, keepdim=True), None

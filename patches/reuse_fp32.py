@@ -14,6 +14,7 @@ OWN_MASTERS = "keeps masters in its own way"
 # By argument, or by field of the optimizer's or the data-parallel config.
 CONFLICTS = {
     "optimizer_cpu_offload": "keeps masters on the host",
+    "swap_optimizer": "keeps masters on the host",
     "use_precision_aware_optimizer": OWN_MASTERS,
     "use_layer_wise_distributed_optimizer": OWN_MASTERS,
     "use_megatron_fsdp": OWN_MASTERS,

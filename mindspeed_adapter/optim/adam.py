@@ -11,6 +11,11 @@ from mindspeed_adapter.ops.adamw import adamw_
 from mindspeed_adapter.optim.masters import split_of
 
 
+def _has_grad(param: Tensor) -> bool:
+    """Megatron hands over a gradient whose dtype may not be the weight's as `decoupled_grad`."""
+    return getattr(param, "decoupled_grad", None) is not None or param.grad is not None
+
+
 class FusedAdam(torch.optim.Adam):
     """The step is one integer in each group, and a parameter's state is its two moments.
 
@@ -40,7 +45,7 @@ class FusedAdam(torch.optim.Adam):
         loss = None if closure is None else torch.enable_grad()(closure)()
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
-            self.update(group, [param for param in group["params"] if param.grad is not None])
+            self.update(group, [param for param in group["params"] if _has_grad(param)])
         return loss
 
     def update(self, group: dict[str, Any], params: list[Tensor]) -> None:
