@@ -11,10 +11,12 @@ feature = Feature("ascend")
 
 
 feature.flag("--deterministic-mode", "On an NPU it also sets `HCCL_DETERMINISTIC`, if unset.")
+feature.flag("--npu-deterministic", "`--deterministic-mode`.", status="alias", action="store_true")
 
 
 @feature.translate
 def make_hccl_deterministic(args: Any) -> None:
+    args.deterministic_mode = args.deterministic_mode or args.npu_deterministic
     if args.deterministic_mode and ON_NPU.holds():
         os.environ.setdefault("HCCL_DETERMINISTIC", "true")
 

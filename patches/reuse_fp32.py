@@ -15,6 +15,7 @@ OWN_MASTERS = "keeps masters in its own way"
 CONFLICTS = {
     "optimizer_cpu_offload": "keeps masters on the host",
     "swap_optimizer": "keeps masters on the host",
+    "o2_optimizer": OWN_MASTERS,
     "use_precision_aware_optimizer": OWN_MASTERS,
     "use_layer_wise_distributed_optimizer": OWN_MASTERS,
     "use_megatron_fsdp": OWN_MASTERS,

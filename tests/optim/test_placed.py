@@ -3,16 +3,13 @@
 import copy
 import itertools
 import re
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.patching import wrap
-from mindspeed_adapter.platforms import cpu
-from tests.optim.masters import same_bits
+from tests.optim.launches import assert_same, late_side_stream, state_of, train_in_turn
 from tests.optim.test_reuse_step import build, step
 from tests.support.ranks import RankFailed, run_ranks
 from tests.support.training import LLAMA, TINY, losses, run_launcher, words
@@ -36,54 +33,8 @@ def make(**options):
     return build(False, use_distributed_optimizer=True, **options)
 
 
-def state_of(chunks, optimizer):
-    """Every weight, and the masters and moments that this rank would save."""
-    found = [param.detach().clone() for chunk in chunks for param in chunk.parameters()]
-    for each in optimizer.chained_optimizers:
-        for param in each.model_param_group_index_map:
-            tensors = each._get_main_param_and_optimizer_states(param)
-            found += [tensors[key].detach().clone() for key in ("param", "exp_avg", "exp_avg_sq")]
-    return found
-
-
-def assert_same(left, right):
-    assert [same_bits(*pair) for pair in zip(left, right, strict=True)] == [True] * len(left)
-
-
 def assert_twins(*twins):
     assert_same(*(state_of([model], optimizer) for model, optimizer in twins))
-
-
-@contextmanager
-def late_side_stream():
-    """A copy that is queued on the side stream happens only when something waits for it."""
-    queued, real = [], torch.Tensor.copy_
-
-    def queue(target, source, non_blocking=False):
-        if not non_blocking:
-            return real(target, source)
-        queued.append([target, source])
-        return target
-
-    def run_up_to(count):
-        for job in queued[:count]:
-            if job:
-                real(job.pop(0), job.pop())
-
-    def record(stream):
-        count = len(queued)
-        return mock.Mock(synchronize=lambda: run_up_to(count))
-
-    with (
-        mock.patch.multiple(
-            cpu.Stream,
-            record_event=record,
-            wait_event=lambda stream, event: event.synchronize(),
-            synchronize=lambda stream: run_up_to(None),
-        ),
-        mock.patch.object(torch.Tensor, "copy_", queue),
-    ):
-        yield queued
 
 
 def compare_steps():
@@ -166,27 +117,7 @@ def test_steps_reloads_and_refusals_from_python():
 
 
 OFFLOAD = "--optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer"
-
-
-def train_in_turn(launches):
-    """Each launch's final state on this rank, and the dtypes of its gradients and moments."""
-    from megatron.training.training import destroy_global_state
-
-    found = []
-
-    @wrap("megatron.training.training:train", reason="A probe.")
-    def end(original, *args, **kwargs):
-        result, (chunks, optimizer) = original(*args, **kwargs), args[1:3]
-        moment = next(iter(optimizer.chained_optimizers[0].optimizer.state.values()))["exp_avg"]
-        found.append((state_of(chunks, optimizer), chunks[0].buffers[0].grad_dtype, moment.dtype))
-        return result
-
-    for flags in launches:
-        print("next launch")
-        with mock.patch.object(torch.distributed, "destroy_process_group"):
-            run_launcher(flags)
-        destroy_global_state()
-    return found
+NO_GLOO = "--disable-gloo-group --ckpt-format torch"
 
 
 def test_the_loop_and_checkpoints_move_between_placements(data_flags, tmp_path):
@@ -200,10 +131,10 @@ def test_the_loop_and_checkpoints_move_between_placements(data_flags, tmp_path):
     launches = [
         ("--dist-ckpt-optim-fully-reshardable --save", a),
         (OFFLOAD, "--async-save --save", b),
-        ("--swap-optimizer --ckpt-step 1 --load", a, "--ckpt-format torch --save", c),
+        ("--swap-optimizer --ckpt-step 1 --load", a, NO_GLOO, "--save", c),
         (OFFLOAD, "--optimizer-offload-fraction 0.5 --ckpt-step 2 --load", b),
         ("--ckpt-step 2 --load", b),
-        ("--ckpt-step 2 --ckpt-format torch --load", c),
+        (NO_GLOO, "--ckpt-step 2 --load", c),
         ("--train-iters 1 --finetune --load", a),
         (OFFLOAD, "--train-iters 1 --finetune --load", a),
         ("--o2-optimizer --o2-gradient",),
@@ -211,9 +142,10 @@ def test_the_loop_and_checkpoints_move_between_placements(data_flags, tmp_path):
     outcome = run_ranks(2, train_in_turn, [words(common, *each) for each in launches])
     for first, *rest, tuned, tuned_offloaded, halves in outcome.results:
         for each in rest:
-            assert_same(first[0], each[0])
-        assert_same(tuned[0], tuned_offloaded[0])
-        assert (first[1:], halves[1:]) == ((torch.float32,) * 2, (torch.bfloat16,) * 2)
+            assert_same(first.state, each.state)
+        assert_same(tuned.state, tuned_offloaded.state)
+        assert (first.dtypes, halves.dtypes) == ({torch.float32}, {torch.bfloat16})
+        assert [each.has_gloo for each in rest] == [True, False, True, True, False]
     logs = outcome.log.split("next launch")[-len(launches) :]
     assert [min(losses(log)) for log in logs[:6]] == [1, 1, 2, 3, 3, 3]
     assert len({re.findall(r"grad norm: .*? params norm: \S+", log)[-1] for log in logs[:6]}) == 1
@@ -221,7 +153,11 @@ def test_the_loop_and_checkpoints_move_between_placements(data_flags, tmp_path):
 
 
 def test_every_problem_is_named_at_launch(data_flags):
-    flags = "--fp16 --o2-gradient --swap-optimizer --exp-avg-dtype fp8"
-    problems = r"(?s)Add --bf16.*distributed-optimizer\. Pass.*grads-in-fp32.*dtype fp8 needs"
+    flags = """--hccl-op-mode cp:2;ring:1 --disable-gloo-group
+        --distrib-optim-fully-reshardable-mem-efficient --profile --profile-step-end 3
+        --profile-ranks 1 --pytorch-profiler-collect-chakra
+        --fp16 --o2-gradient --swap-optimizer --exp-avg-dtype fp8"""
+    problems = r"(?s)'ring:1'.*over gloo.*above the start.*ranks has \[1\].*chakra"
+    problems += r".*Add --bf16.*distributed-optimizer\. Pass.*grads-in-fp32.*dtype fp8 needs"
     with pytest.raises(RankFailed, match=problems):
         run_ranks(1, run_launcher, words(TINY, data_flags, flags))

@@ -1,0 +1,92 @@
+"""`--swap-attention`: attention's saved activations wait for backward on the host."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
+
+feature = Feature("swap_attention")
+
+RETIRE = "Megatron offloads activations without Transformer Engine."
+# MindSpeed's names, and the layer's attributes.
+MODULES = {
+    "input_norm": "input_layernorm",
+    "self_attention": "self_attention",
+    "post_attention_norm": "pre_mlp_layernorm",
+}
+
+feature.flag(
+    "--swap-attention",
+    "Keep what attention saves for backward on the host. With `--recompute-num-layers N` and no "
+    "granularity, each stage's first N layers also recompute their MLP.",
+    config="model",
+    action="store_true",
+)
+feature.flag(
+    "--swap-modules",
+    f"What `--swap-attention` covers. The default is all: `{','.join(MODULES)}`.",
+    config="model",
+    default=",".join(MODULES),
+)
+feature.flag(
+    "--mla-swap-core-attn-out",
+    "`--swap-attention --swap-modules self_attention`, which swaps that output and more.",
+    status="alias",
+    action="store_true",
+)
+
+
+@feature.translate
+def swap_core_output(args: Any) -> None:
+    if args.mla_swap_core_attn_out and not args.swap_attention:
+        args.swap_attention, args.swap_modules = True, "self_attention"
+
+
+@feature.check_config
+def check(config: Any) -> Iterator[str]:
+    if not config.swap_attention:
+        return
+    if unknown := [name for name in config.swap_modules.split(",") if name not in MODULES]:
+        yield f"--swap-modules has {unknown}. Choose from {', '.join(MODULES)}."
+    if not WITHOUT_TE_OR_APEX.holds():
+        yield (
+            "--swap-attention would hide the weights' main gradients from Transformer Engine's and "
+            "Apex's layers. Use --fine-grained-activation-offloading."
+        )
+
+
+@feature.wrap(
+    "megatron.core.transformer.transformer_layer:TransformerLayer.forward",
+    "Upstream's activation offloading needs Transformer Engine.",
+    retire=RETIRE,
+)
+def swap_saved_tensors(original: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not self.config.swap_attention:
+        return original(self, *args, **kwargs)
+    from mindspeed_adapter.layers.swap import run_swapping
+
+    modules = [getattr(self, MODULES[name]) for name in set(self.config.swap_modules.split(","))]
+    hidden = args[0] if args else kwargs["hidden_states"]
+    return run_swapping(partial(original, self, *args, **kwargs), modules, hidden)
+
+
+@feature.wrap(
+    "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
+    "Upstream ignores a count of layers to recompute that comes with no granularity. Its "
+    "recomputed MLP returns the bias itself, whose backward then never ends.",
+    retire=RETIRE,
+)
+def recompute_first_mlps(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if self.config.swap_attention and self.config.recompute_granularity is None:
+        for layer in self.layers[: self.config.recompute_num_layers or 0]:
+            layer.recompute_mlp = True
+    for layer in self.layers:
+        if getattr(layer, "recompute_mlp", False):
+            layer.mlp.register_forward_hook(_copy_bias)
+
+
+def _copy_bias(module: Any, inputs: Any, result: tuple) -> tuple:
+    output, bias = result
+    return output, None if bias is None else bias.clone()

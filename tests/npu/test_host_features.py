@@ -1,0 +1,146 @@
+"""Swapped activations, HCCL's modes and the Ascend profiler, on the pretend device."""
+
+import argparse
+import itertools
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mindspeed_adapter.platforms.tracing import make_profiler, tracing
+from tests.npu.test_platform import pretend_job
+
+pytestmark = pytest.mark.runs_in("npu_platform")
+
+
+class Held(TorchDispatchMode):
+    """The live storages that operators have returned, with their devices."""
+
+    def __init__(self):
+        super().__init__()
+        self.devices = weakref.WeakKeyDictionary()
+
+    def on(self, device):
+        return sum(storage.nbytes() for storage, at in self.devices.items() if at == device)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for tensor in () if func.is_view else tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                self.devices[tensor.untyped_storage()] = tensor.device.type
+        return result
+
+
+def held_by_layers(**options):
+    """Bytes on the device and the host after four layers' forward."""
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    options |= {"hidden_dropout": 0, "attention_dropout": 0, "normalization": "RMSNorm"}
+    config = TransformerConfig(num_layers=4, hidden_size=64, num_attention_heads=2, **options)
+    block = TransformerBlock(config, get_gpt_layer_local_spec(normalization="RMSNorm")).npu()
+    hidden = torch.zeros(128, 1, 64, device="npu", requires_grad=True)
+    with Held() as held:
+        loss = block(hidden, None).sum()
+        found = held.on("npu"), held.on("cpu")
+        loss.backward()
+    assert held.on("cpu") == 0 and hidden.grad.device.type == "npu"
+    return found
+
+
+def test_activations_wait_on_the_host():
+    from megatron.core import mpu, tensor_parallel
+
+    with pretend_job(1):
+        mpu.initialize_model_parallel(create_gloo_process_groups=False)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        plain, nothing = held_by_layers()
+        kept, hosted = held_by_layers(swap_attention=True)
+        fewer, _ = held_by_layers(swap_attention=True, recompute_num_layers=2)
+    tensor = 128 * 64 * 4
+    # A layer's two norm inputs, and the inputs of QKV, attention and its projection.
+    assert nothing == 0 and hosted >= 4 * 7 * tensor
+    # The last layer's are still leaving, and the first's input is the caller's.
+    assert plain - kept == hosted * 3 // 4 - tensor, (plain, kept, hosted, fewer, tensor)
+    assert kept - fewer >= 2 * 4 * tensor
+
+
+def test_op_modes_reach_hccl():
+    from megatron.core import parallel_state
+    from megatron.training import global_vars, initialize
+
+    args = mock.MagicMock(hccl_op_mode="cp:6;default_group:2")
+    with mock.patch.object(global_vars, "_GLOBAL_ARGS", args):
+        args.configure_mock(fake_process_group=False, local_rank=0, cuda_graph_impl="none")
+        args.configure_mock(distributed_timeout_minutes=1, flight_recorder_dump_path=None)
+        args.configure_mock(gtp_weight_remat_size=1, expert_gtp_weight_remat_size=1)
+        found = {}
+
+        def make_groups(*args, **kwargs):
+            for group in ("cp", "tp"):
+                found[group] = parallel_state.get_nccl_options(group, {"cp": {"hccl_algo": "x"}})
+
+        with (
+            mock.patch.object(dist, "init_process_group") as start,
+            mock.patch.object(initialize, "inprocess_restart"),
+            mock.patch.object(initialize, "print_rank_0"),
+            mock.patch.object(parallel_state, "initialize_model_parallel", make_groups),
+            mock.patch.object(parallel_state, "get_tensor_model_parallel_world_size"),
+            mock.patch.object(parallel_state, "get_pipeline_model_parallel_world_size"),
+        ):
+            initialize._initialize_distributed(None, None, None)
+    assert start.call_args.kwargs["pg_options"].hccl_config == {"hccl_op_expansion_mode": 2}
+    assert found["cp"].hccl_config == {"hccl_algo": "x", "hccl_op_expansion_mode": 6}
+    assert found["tp"] is None
+
+
+def profile_args(folder, **options):
+    from mindspeed_adapter.patches.profiler import feature
+
+    defaults = {flag.dest: flag.default for flag in feature.flags if flag.parsing}
+    defaults |= {"profile_save_path": str(folder), "use_pytorch_profiler": False, "rank": 3}
+    return argparse.Namespace(**defaults | options)
+
+
+def test_options_reach_the_ascend_profiler(tmp_path):
+    from torch_npu import profiler
+
+    levels = {"level_none": "Level_none", "level0": "Level0", "level1": "Level1"}
+    for (level, name), on in itertools.product(levels.items(), (False, True)):
+        switches = "with_cpu record_shapes with_stack with_memory data_simplification".split()  # noqa: SIM905
+        options = {f"profile_{each}": on for each in switches}
+        options |= {"profile_level": level, "profile_export_type": "db" if on else "text"}
+        made = make_profiler(profile_args(tmp_path, **options), 1, 2)
+        made.stopped, found = True, made.prof_if
+        details = found.experimental_config
+        assert profiler.ProfilerActivity.NPU in found.activities and len(found.activities) == 1 + on
+        assert found.record_shapes == found.with_stack == found.profile_memory == on
+        assert (details._profiler_level, details._data_simplification) == (name, on)
+        assert details._export_type == [options["profile_export_type"]]
+        assert (details._aic_metrics == profiler.AiCMetrics.PipeUtilization) == (level == "level1")
+
+
+@pytest.mark.parametrize(
+    ("done", "end", "traced"), [(0, 5, [3, 4]), (3, 5, [4]), (2, -1, [3, 4, 5, 6]), (4, 5, [])]
+)
+def test_the_ascend_profiler_records_the_iterations_asked_for(tmp_path, done, end, traced):
+    """torch_npu's own schedule runs. Only what would call CANN is replaced."""
+    from torch_npu.profiler import profiler
+
+    args = profile_args(tmp_path, profile_step_start=3, profile_step_end=end, iteration=done)
+    args.train_iters, cann = 6, mock.Mock()
+    with (
+        mock.patch.object(profiler, "_ProfInterface", return_value=cann),
+        tracing(args, cann.iteration) as step,
+    ):
+        for args.curr_iteration in range(done, 6):
+            step(args.curr_iteration + 1)
+    calls = [call.args[0] if call[0] == "iteration" else call[0] for call in cann.mock_calls]
+    assert calls.count("analyse") == bool(traced)
+    if traced:
+        assert calls[calls.index("start_trace") + 1 : calls.index("stop_trace")] == traced
