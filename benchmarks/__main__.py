@@ -22,6 +22,8 @@ NAMES = [
     "mamba",
     "mamba_lengths",
     "lora",
+    "weight_sync",
+    "learning",
 ]
 
 

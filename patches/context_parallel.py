@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
-from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("context-parallel")
 
@@ -160,10 +159,7 @@ def _nearest(value: int, step: int) -> str:
 def decide_layout(original: Callable, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     from mindspeed_adapter.layers.token_layout import choose_layout
 
-    is_sliced = config.attention_mask_type == "general"  # As a scan's tokens are.
-    algo = MAMBA_ALGO if is_sliced else config.context_parallel_algo
-    with swapped(config, context_parallel_algo=algo):
-        choose_layout(config)
+    choose_layout(config)
     original(self, config, *args, **kwargs)
 
 

@@ -13,11 +13,6 @@ feature.flag(
     "MLA on flash attention, with or without a `--spec`, and without Transformer Engine.",
 )
 feature.flag(
-    "--cache-mla-latents",
-    "It needs FlashMLA, which runs only on CUDA. Keys and values are cached whole.",
-    status="refused",
-)
-feature.flag(
     "--mla-mm-split",
     "Compute each up-projection as two products, so that no output is a slice. The parameters "
     "stay whole, and MindSpeed-LLM's split ones load with or without the flag.",
@@ -109,8 +104,6 @@ def check_mla(config: Any) -> Iterator[str]:
         yield "MLA's projections have no bias. Remove --add-qkv-bias."
     if config.rope_scaling_type == "llama3":
         yield "MLA has no Llama 3 RoPE scaling. Use --rope-scaling-type yarn."
-    if config.cache_mla_latents and WITHOUT_TE.holds():
-        yield "--cache-mla-latents needs FlashMLA, which runs only on CUDA. Remove the flag."
 
 
 @feature.wrap(

@@ -184,7 +184,7 @@ def check_flags(args: Namespace) -> Iterator[str]:
         if values[name] is None:
             yield f"RL needs {name}."
     for dest in OF_PRETRAINING:
-        if getattr(args, dest, None):
+        if getattr(args, dest) not in (None, False, -1):
             yield f"{_flag(dest)} is not supported in RL. Remove it."
     for dest, reason in INCOMPATIBLE.items():
         if getattr(args, dest, None):

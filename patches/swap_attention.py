@@ -78,10 +78,14 @@ def swap_saved_tensors(original: Callable, self: Any, *args: Any, **kwargs: Any)
     retire=RETIRE,
 )
 def recompute_first_mlps(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    from mindspeed_adapter.layers.recompute import turn_to_recompute
+
     original(self, *args, **kwargs)
     if self.config.swap_attention and self.config.recompute_granularity is None:
-        for layer in self.layers[: self.config.recompute_num_layers or 0]:
-            layer.recompute_mlp = True
+        count = self.config.recompute_num_layers or 0
+        for index, layer in enumerate(self.layers):
+            if turn_to_recompute(self.config, index, self.vp_stage) < count:
+                layer.recompute_mlp = True
     for layer in self.layers:
         if getattr(layer, "recompute_mlp", False):
             layer.mlp.register_forward_hook(_copy_bias)

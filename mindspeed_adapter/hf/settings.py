@@ -26,6 +26,8 @@ FOREIGN = (
     "add_rmsnorm_offset",
     "attn_logit_softcapping",
     "dim_model_base",
+    "enable_mla_scale_kv_lora",
+    "enable_mla_scale_q_lora",
     "geglu",
     "gelu_tanh",
     "input_embeds_norm",

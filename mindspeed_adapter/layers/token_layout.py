@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.parallel.layout import TokenLayout, orders
 
-# A scan needs each rank's tokens to follow the previous rank's. All else uses Megatron's zigzag.
+# A scan needs each rank's tokens to follow the previous rank's. The default is Megatron's zigzag.
 CONTIGUOUS_ALGORITHMS = ("mamba_cp_algo",)
 
 # Megatron's helpers for batches, angles and shifts are given no config, so the choice is kept here.
@@ -25,7 +25,8 @@ def choose_layout(config: Any) -> None:
     """The one place where the layout is decided. It runs when a model is built."""
     global _is_contiguous
     if config.context_parallel_size > 1:
-        _is_contiguous = config.context_parallel_algo in CONTIGUOUS_ALGORITHMS
+        is_asked = config.attention_mask_type == "general"
+        _is_contiguous = is_asked or config.context_parallel_algo in CONTIGUOUS_ALGORITHMS
 
 
 def is_contiguous() -> bool:

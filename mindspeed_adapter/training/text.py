@@ -55,6 +55,8 @@ def check_launcher_flags(args: Namespace) -> None:
         for name in UPSTREAM_ONLY
         if getattr(args, name)
     ]
+    if getattr(args, "rollout_batch_size", None):
+        problems.append("These are RL's flags. Launch `python -m mindspeed_adapter.train_rl`.")
     blend, per_split = get_blend_and_blend_per_split(args)
     blends = [each for each in (blend, *(per_split or ())) if each]
     if not blends and not args.mock_data:

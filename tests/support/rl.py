@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from mindspeed_adapter import cli
+from tests.support.recipes import run_recipe
 from tests.support.training import words
 
 DIGITS = [str(digit) for digit in range(10)]
@@ -86,6 +88,22 @@ def rl_flags(model, ranks, *flags):
         "--rollout-num-gpus 1 --num-rollout 2 --rollout-batch-size 4 --n-samples-per-prompt 2",
         "--rollout-max-response-len 6 --lr 1e-3 --lr-decay-style constant --no-one-logger",
         "--moe-router-bias-update-rate 0 --moe-aux-loss-coeff 0",
+        *flags,
+    )
+
+
+def learn(folder, *flags):
+    """The recipe from random weights, on one training rank and at a learning rate to suit."""
+    model = glm(folder / "model", torch.bfloat16, std=0.05)
+    assert cli.main(words("import-hf", [model, folder / "reference"])) == 0
+    task = write_task(folder / "task.jsonl")
+    variables = {"HF_DIR": model, "TORCH_DIST_DIR": folder / "reference", "PROMPTS": task}
+    return run_recipe(
+        "glm-rl.sh",
+        variables | {"EVAL": write_task(folder / "eval.jsonl", 7), "RAY_ADDRESS": "local"},
+        "--actor-num-gpus-per-node 1 --tensor-model-parallel-size 1",
+        "--pipeline-model-parallel-size 1 --expert-model-parallel-size 1",
+        "--num-rollout 60 --rollout-batch-size 32 --lr 1e-3 --max-tokens-per-gpu 1024",
         *flags,
     )
 
