@@ -1,13 +1,13 @@
 """The GLM recipe, as a job on a running Ray cluster."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -30,6 +30,7 @@ def ray_head(tmp_path):
     port = free_port()
     environ = os.environ | stand_in_for_sglang(tmp_path) | {"HOME": str(tmp_path)}
     environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PATH": f"{RAY.parent}:{environ['PATH']}"}
+    environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
     del environ["RAY_ADDRESS"]
     with tempfile.TemporaryDirectory() as folder, (tmp_path / "ray.log").open("w") as log:
         start = words(
@@ -67,7 +68,7 @@ def test_the_recipe_syncs_bit_for_bit_from_tp2_pp2_ep2(ray_head, tmp_path):
     done = subprocess.run(submit, env=ray_head, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
     # The job leaves a cluster that it joined running.
-    assert httpx.get(f"{ray_head['RAY_API_SERVER_ADDRESS']}/api/version").is_success
+    assert subprocess.run([RAY, "job", "list"], env=ray_head, capture_output=True).returncode == 0
 
     figures = logged(done.stdout)
     assert "Sending all weights" not in done.stdout
