@@ -1,0 +1,63 @@
+"""Each trace runs in a fork of this process, which only imports."""
+
+import gc
+import io
+import logging
+import multiprocessing
+import os
+import traceback
+import warnings
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from itertools import batched
+
+import megatron.core.tokenizers.text  # noqa: F401  (Each fork would spend seconds on it.)
+import torch
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.planner.stage import Stage, trace
+
+AT_ONCE = min(4, os.cpu_count() or 1)
+NOTICE = "mindspeed_adapter: "
+
+Job = tuple[list[str], int, int]  # The arguments of `trace`.
+
+
+def trace_all(jobs: list[Job]) -> list[Stage | AdapterError]:
+    gc.freeze()  # Otherwise a fork's first collection would copy every page.
+    context, results = multiprocessing.get_context("fork"), []
+    for batch in batched(jobs, AT_ONCE):
+        with ExitStack() as stack:
+            pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in batch]
+            for future in [pool.submit(_quietly, x) for pool, x in zip(pools, batch, strict=True)]:
+                try:
+                    results.append(future.result())
+                except BrokenExecutor:
+                    results.append(AdapterError("The planner's process died. Please report it."))
+    gc.unfreeze()
+    return results
+
+
+def _quietly(job: Job) -> Stage | AdapterError:
+    """Of all that a launch prints, only the adapter's notices are kept."""
+    logging.disable()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    with redirect_stdout(io.StringIO()) as log, redirect_stderr(io.StringIO()) as errors:
+        try:
+            stage = trace(*job)
+        except AdapterError as error:
+            return error
+        except SystemExit:  # From the parser.
+            return AdapterError(
+                errors.getvalue().rpartition("error: ")[2].strip() or log.getvalue()
+            )
+        except Exception as error:  # Some of Megatron's checks wait until the model is built.
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            return AdapterError(
+                f"The flags pass validation, but the first step fails: {str(error) or last.line} "
+                f"({type(error).__name__} at {last.filename}:{last.lineno})"
+            )
+    lines = log.getvalue().splitlines()
+    stage.notes = [line.removeprefix(NOTICE) for line in lines if line.startswith(NOTICE)]
+    return stage
