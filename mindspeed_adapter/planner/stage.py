@@ -126,11 +126,10 @@ def _step(stage: Stage, chunks: list, optimizer: Any, traffic: Traffic) -> None:
     optimizer.step()  # Its state is made at the first.
     optimizer.zero_grad()
     parameters = [p for chunk in chunks for p in chunk.parameters()]
-    weights = _bytes(
-        memory, [*parameters, *(b for chunk in chunks for b in chunk.module.buffers())]
-    )
+    weights = _bytes(memory, parameters)
     gradients = _bytes(memory, (p.main_grad for p in parameters if p.requires_grad))
-    resident, on_host = memory.device.live, memory.host.live
+    caches = _bytes(memory, (x for model in unwrap_model(chunks) for x in model.buffers()))
+    resident, on_host = memory.device.live - caches, memory.host.live
     for chunk in chunks:
         chunk.zero_grad_buffer()
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.storage import StorageTracker
 from mindspeed_adapter import cli
+from mindspeed_adapter.optim.masters import split_of
 from mindspeed_adapter.patching.swap import swapped
 from tests.support.ranks import run_ranks
 from tests.support.training import run_launcher, words
@@ -57,7 +58,10 @@ class Meter(StorageTracker):
         if self.is_on:
             boxed = args[[each.name for each in func._schema.arguments].index("process_group")]
             group = dist.ProcessGroup.unbox(boxed)
-            self.sent[_kind(group)] += _sent(func.overloadpacket.__name__, args, group)
+            name = func.overloadpacket.__name__
+            # Two stages send one way over the world's group, so that both ways can overlap.
+            is_between_stages = name == "send" and group is dist.group.WORLD
+            self.sent["pipeline" if is_between_stages else _kind(group)] += _sent(name, args, group)
         return func(*args, **(kwargs or {}))
 
 
@@ -117,7 +121,7 @@ def _measure(flags):
             parameters = [p for chunk in model for p in chunk.parameters()]
             found["weights"] = _held(parameters)
             found["gradients"] = _held(p.main_grad for p in parameters if p.requires_grad)
-            found["optimizer"] = meter.live - found["weights"] - found["gradients"]
+            found["optimizer"] = _held([*parameters, *_state(optimizer)]) - found["weights"]
             found["activations"] = found.pop("held") - meter.live
             found["total"], found["sent"] = meter.peak, meter.sent
         meter.is_on = False
@@ -130,6 +134,13 @@ def _measure(flags):
     ):
         run_launcher(flags)
     return found if "total" in found else None
+
+
+def _state(optimizer):
+    for each in optimizer.chained_optimizers:
+        for master, state in each.optimizer.state.items():
+            yield split.lower if (split := split_of(master)) else master
+            yield from state.values()
 
 
 def _held(tensors):

@@ -79,7 +79,7 @@ def case(name, ranks, flags, slow=False):
         case(
             "upstream-experts-prediction",
             4,
-            f"""{LLAMA} --num-layers 2 --global-batch-size 4 {MOE} {PP} --mtp-num-layers 1 --bf16""",
+            f"{LLAMA} --num-layers 2 --global-batch-size 4 {MOE} {PP} --mtp-num-layers 1 --bf16",
             slow=True,
         ),
     ],
@@ -88,19 +88,9 @@ def test_a_plan_matches_a_real_run(ranks, flags, data_flags):
     (plan,) = plans((ranks, RUN, flags, data_flags))
     for stage, real in zip(plan["stages"], measure(ranks, RUN, flags, data_flags), strict=True):
         planned, sent = stage["memory"], real.pop("sent")
-        print(
-            "RATIO",
-            {name: round(planned[name] / size, 3) for name, size in real.items()},
-            planned,
-            stage["sent"],
-            dict(sent),
-        )
-        assert planned["weights"] == pytest.approx(real["weights"], rel=0.01)
-        assert planned["gradients"] == real["gradients"]
-        assert planned["total"] == pytest.approx(real["total"], rel=0.1)
-        assert planned["activations"] == pytest.approx(real["activations"], rel=0.1)
-        # Between steps a real rank also holds caches, which a plan counts as working memory.
-        assert planned["optimizer"] == pytest.approx(real["optimizer"], rel=0.1)
+        for name, size in real.items():
+            tolerance = 0.05 if name in ("activations", "total") else 0.01
+            assert planned[name] == pytest.approx(size, rel=tolerance), name
         for kind in stage["sent"].keys() - {"other"}:
             # A step's few scalars, such as the loss for the log, are not in a plan.
             assert sum(stage["sent"][kind].values()) == pytest.approx(sent[kind], abs=64), kind

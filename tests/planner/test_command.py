@@ -1,0 +1,118 @@
+"""What `plan` prints, refuses and advises."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from mindspeed_adapter import cli
+from tests.planner.runs import commands, plans
+from tests.support.training import LLAMA, ROOT, TINY
+
+JOB = f"{TINY} {LLAMA}"
+VOCABULARY = "--vocab-size 100"
+PP = "--pipeline-model-parallel-size 2"
+
+
+def test_problems_end_it_with_their_cause():
+    cases = {
+        f"{VOCABULARY} --tensor-model-parallel-size 3": ["problems", "3 ranks", "-attention-heads"],
+        "--tokenizer-type PretrainedFromHF --tokenizer-name-or-path HF_DIR": ["Add --vocab-size"],
+        "--num-layers 3 --pipeline-model-parallel-size 2": ["--num-layers 3", "Add --vocab-size"],
+        f"{VOCABULARY} --num-layer 2": ["Did you mean --num-layers?"],
+        f"{VOCABULARY} --seq-length 32": ["Megatron refuses"],
+        f"{VOCABULARY} --num-experts 2 --moe-router-dtype fp64": ["no float64"],
+        f"{VOCABULARY} --skip-train": ["--skip-train"],
+        f"{VOCABULARY} --load base --lora-target-modules linear_x": ["linear_x matches no layer"],
+    }
+    results = commands(*(["--json --world-size 2 --", JOB, flags] for flags in cases))
+    for (status, out, err), causes in zip(results, cases.values(), strict=True):
+        assert status == 1 and json.loads(out)["version"] == 1
+        assert all(cause in err and cause in json.loads(out)["error"] for cause in causes), err
+
+
+@pytest.mark.parametrize("option", ["--world-size=0", "--device-memory=0", "--device-memory=nan"])
+def test_sizes_must_be_above_zero(option):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["plan", "--world-size=1", option, "--", "--bf16"])
+
+
+def test_the_report_needs_no_file_and_writes_none(tmp_path):
+    paths = [f"--{x} {tmp_path}/{x}" for x in ("data-path", "load", "save", "tensorboard-dir")]
+    tokenizer = "--tokenizer-type Llama2Tokenizer --tokenizer-model absent.model"
+    layout = f"{PP} --tensor-model-parallel-size 2 --mtp-num-layers 1 --use-tp-pp-dp-mapping"
+    flags = [JOB, layout, tokenizer, *paths, "--save-interval 1 --make-vocab-size-divisible-by 7"]
+    ((status, out, err),) = commands(["--world-size 8 --device-memory 1 --", *flags])
+    assert (status, err) == (0, "")
+    # Embedding and output; two layers and a norm; a third layer, its projection and three norms.
+    layer = 4 * 32 * 32 + 3 * 32 * 48 + 2 * 32
+    prediction = layer + 2 * 32 * 32 + 3 * 32
+    for text in (
+        "| pipeline | 2    | 4     | [0, 2] [1, 3] ... |",
+        f"Parameters: {2 * 32_004 * 32 + 2 * layer + 32 + prediction:,}, with an assumed",
+        f"{prediction:,} of them are for multi-token prediction",
+        "256 of them pad the vocabulary from 32,000 to 32,004",
+        "32,000 tokens are assumed. Add --vocab-size",
+        "The job fits in 1.00 GiB",
+    ):
+        assert text in out
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_advice_leads_with_what_helps_most_and_its_saving_is_true():
+    # Logits dwarf everything else here.
+    long = "--seq-length 16384 --max-position-embeddings 16384 --vocab-size 4096 --bf16"
+    job = f"{JOB} {long} --num-layers 1 --micro-batch-size 1"
+    (_, text, _), (_, out, _) = commands(
+        [f"--world-size 1 --device-memory 0.25 -- {job}"],
+        [f"--json --world-size 1 --device-memory 0.25 -- {job} --loss-chunk-size 1024"],
+    )
+    helped = json.loads(out)
+    assert "does not fit in 256.00 MiB" in text and helped["fits"] and not helped["advice"]
+    best = text.partition("| Saves")[2].splitlines()[2]
+    assert "--loss-chunk-size 1024" in best
+    assert f"| {helped['stages'][0]['memory']['total'] / 2**20:.2f} MiB" in best
+    assert "parallel-size" not in text  # One device has no room for those.
+
+
+def test_a_pipeline_holds_no_more_micro_batches_than_a_step_has():
+    flags = "--num-layers 3 --pipeline-model-parallel-size 3"
+    (plan,) = plans((3, JOB, VOCABULARY, flags))
+    assert [stage["in_flight"] for stage in plan["stages"]] == [2, 2, 1]
+
+
+def launch_flags(script, folder):
+    """The flags of the first launch in an example, at full size and with paths that are absent."""
+    (folder / "torchrun").write_text('#!/bin/sh\necho "$@"\nexit 1\n')
+    (folder / "torchrun").chmod(0o755)
+    names = ("DATA", "HF_DIR", "LOAD_DIR", "SAVE_DIR", "TOKENIZER_MODEL", "MASTER_ADDR")
+    environ = {name: name for name in names} | {"NODE_RANK": "0", "PATH": f"{folder}:/usr/bin:/bin"}
+    done = subprocess.run([ROOT / "examples" / script], env=environ, capture_output=True, text=True)
+    return done.stdout.partition(" -m ")[2].split()[1:]
+
+
+@pytest.mark.recipe
+@pytest.mark.parametrize(
+    ("script", "ranks", "parameters"),
+    [
+        ("checkpoint.sh", 8, 83_118_080),
+        ("kimi-k2.sh", 64, 23_098_285_056),
+        ("llama3-lora.sh", 8, 2_800_029_696),
+        ("mamba2.sh", 8, 2_655_782_400),
+    ],
+)
+def test_a_recipe_at_full_size_takes_a_minute_and_4_gib_at_most(
+    script, ranks, parameters, tmp_path
+):
+    command = [sys.executable, "-m", "mindspeed_adapter", "plan", "--json", f"--world-size={ranks}"]
+    command += ["--", *launch_flags(script, tmp_path)]
+    start = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as process:
+        plan = json.load(process.stdout)
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0 and plan["parameters"]["total"] == parameters
+    assert time.monotonic() - start < 60
+    assert 5 * usage.ru_maxrss < 4 * 2**20  # The largest of at most five processes, in KiB.
