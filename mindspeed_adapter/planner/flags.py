@@ -59,7 +59,10 @@ def validate(words: list[str]) -> Namespace:
             _say(f"The adapter's launchers would refuse the job. {' '.join(str(error).split())}")
     vars(args).update(dict.fromkeys(AFTER_VALIDATION), lr=args.lr or 1.0)
     if not args.train_samples:
-        args.train_iters = args.train_iters or 1
+        args.train_iters = args.train_iters or 10**9
+    if args.moe_expert_capacity_factor is not None and not args.moe_pad_expert_input_to_capacity:
+        args.moe_expert_capacity_factor = None  # The choice is marked in floats.
+        _say("No token is dropped here, whatever --moe-expert-capacity-factor.")
     return args
 
 

@@ -9,7 +9,7 @@ import functools
 import math
 import mmap
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 
+SEQUENCES = (list, tuple)
 INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8, torch.bool)
 MOST_INDICES, MOST_SCALARS = 1 << 26, 16
 # They read or write no element, though their schemas do not say so.
@@ -58,6 +59,10 @@ class Hollow(TorchDispatchMode):
         self.is_next_on_host = False
         self.shapes: dict[tuple, Any] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled, and the guard is a fifth of an operator's time.
+
     def resize(self, storage: UntypedStorage, size: int) -> None:
         """Stands for `UntypedStorage.resize_`, with which outputs are dropped and refilled."""
         if block := self.blocks.get(id(storage)):
@@ -71,19 +76,21 @@ class Hollow(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs, on_host, self.is_next_on_host = kwargs or {}, self.is_next_on_host, False
-        if func.namespace == "c10d":
-            return self.collective(func, args)
         if _is_free(func):
             return func(*args, **kwargs)
-        given = list(tensors_in((args, tuple(kwargs.values()))))
-        hollow = [x for x in given if self.is_hollow(x)]
-        if func._schema.is_mutable:
-            return _written(func, args, kwargs) if hollow else func(*args, **kwargs)
+        if func.namespace == "c10d":
+            return self.collective(func, args)
+        hollow = [x for x in tensors_in((*args, *kwargs.values())) if self.is_hollow(x)]
+        if places := _written(func):
+            if not hollow:
+                return func(*args, **kwargs)
+            written = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
+            return (None, written[0], tuple(written))[min(2, len(func._schema.returns))]
         if hollow and "device" not in kwargs:
             on_host = all(self.blocks[id(x.untyped_storage())].pool is self.host for x in hollow)
         pool = self.host if on_host else self.device
         result = self._on_meta(func, args, kwargs)
-        outputs = list(tensors_in(result))
+        outputs = tensors_in(result)
         if not outputs or (not hollow and all(map(_is_computed, outputs))):
             result = func(*args, **kwargs)
             for x in tensors_in(result):
@@ -119,7 +126,7 @@ class Hollow(TorchDispatchMode):
             flat = torch.frombuffer(_zero_pages(size.bit_length()), dtype=torch.uint8, count=size)
         else:
             flat = torch.zeros(size, dtype=torch.uint8)
-        x = torch.empty(0, dtype=like.dtype)
+        x = flat.new_empty(0, dtype=like.dtype)
         self._add(x.set_(flat.untyped_storage(), 0, like.shape, like.stride()), pool, is_hollow)
         return x
 
@@ -131,19 +138,17 @@ class Hollow(TorchDispatchMode):
             self.blocks[key].resize(storage.nbytes())
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, SEQUENCES):
+        return [x for each in value for x in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _mapped(value: Any, change: Callable[[Tensor], Any], typed: bool = False) -> Any:
     """With `typed`, 1 and 1.0 stay apart, since they give results of different dtypes."""
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         return tuple([_mapped(each, change, typed) for each in value])
     return (type(value), value) if typed else value
 
@@ -172,12 +177,10 @@ def _zero_pages(bits: int) -> mmap.mmap:
     return mmap.mmap(-1, 1 << bits, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
 
 
-def _written(func: Any, args: tuple, kwargs: dict) -> Any:
-    """What an in-place operator returns: the arguments that it would have changed."""
-    schema = func._schema
-    values = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-    written = [values.get(each.name) for each in schema.arguments if each.is_write]
-    return (None, written[0], tuple(written))[min(2, len(schema.returns))]
+@functools.cache
+def _written(func: Any) -> list[tuple[int, str]]:
+    """The place and name of each argument that an operator changes, and so returns."""
+    return [(at, each.name) for at, each in enumerate(func._schema.arguments) if each.is_write]
 
 
 def _deal_in_turn(indices: Tensor, scores: Tensor, dim: int = -1) -> None:

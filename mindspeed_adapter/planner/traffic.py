@@ -49,7 +49,7 @@ class Traffic:
                 )
                 self.sent[kind, name] += round(share * sum(x.nbytes for x in tensors_in(inputs)))
         if "allgather" in func.__name__ or "alltoall" in func.__name__:
-            self._echo(list(tensors_in(args[0])), next(tensors_in(inputs)))
+            self._echo(tensors_in(args[0]), tensors_in(inputs)[0])
         work = FakeWork().boxed()
         return (None, work, (args[0], work))[len(func._schema.returns)]
 

@@ -49,9 +49,8 @@ def _quietly(job: Job) -> Stage | AdapterError:
         except AdapterError as error:
             return error
         except SystemExit:  # From the parser.
-            return AdapterError(
-                errors.getvalue().rpartition("error: ")[2].strip() or log.getvalue()
-            )
+            cause = errors.getvalue().rpartition("error: ")[2].strip()
+            return AdapterError(cause or "Pass --help to a launcher, which lists its flags.")
         except Exception as error:  # Some of Megatron's checks wait until the model is built.
             last = traceback.extract_tb(error.__traceback__)[-1]
             return AdapterError(
