@@ -17,7 +17,7 @@ import torch
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.planner.stage import Stage, trace
 
-AT_ONCE = min(4, os.cpu_count() or 1)
+AT_ONCE = min(3, os.cpu_count() or 1)  # With this process, under 4 GiB even if nothing is shared.
 NOTICE = "mindspeed_adapter: "
 
 Job = tuple[list[str], int, int]  # The arguments of `trace`.

@@ -88,31 +88,31 @@ def launch_flags(script, folder):
     """The flags of the first launch in an example, at full size and with paths that are absent."""
     (folder / "torchrun").write_text('#!/bin/sh\necho "$@"\nexit 1\n')
     (folder / "torchrun").chmod(0o755)
-    names = ("DATA", "HF_DIR", "LOAD_DIR", "SAVE_DIR", "TOKENIZER_MODEL", "MASTER_ADDR")
+    names = ("DATA", "HF_DIR", "LOAD_DIR", "SAVE_DIR", "WORK_DIR", "TOKENIZER_MODEL", "MASTER_ADDR")
     environ = {name: name for name in names} | {"NODE_RANK": "0", "PATH": f"{folder}:/usr/bin:/bin"}
     done = subprocess.run([ROOT / "examples" / script], env=environ, capture_output=True, text=True)
     return done.stdout.partition(" -m ")[2].split()[1:]
 
 
 @pytest.mark.recipe
-@pytest.mark.parametrize(
-    ("script", "ranks", "parameters"),
-    [
-        ("checkpoint.sh", 8, 83_118_080),
-        ("kimi-k2.sh", 64, 23_098_285_056),
-        ("llama3-lora.sh", 8, 2_800_029_696),
-        ("mamba2.sh", 8, 2_655_782_400),
-    ],
-)
-def test_a_recipe_at_full_size_takes_a_minute_and_4_gib_at_most(
-    script, ranks, parameters, tmp_path
-):
-    command = [sys.executable, "-m", "mindspeed_adapter", "plan", "--json", f"--world-size={ranks}"]
-    command += ["--", *launch_flags(script, tmp_path)]
+def test_kimi_k2_at_full_size_takes_a_minute_and_4_gib_at_most(tmp_path):
+    command = [sys.executable, "-m", "mindspeed_adapter", "plan", "--json", "--world-size=64"]
+    command += ["--", *launch_flags("kimi-k2.sh", tmp_path)]
     start = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as process:
         plan = json.load(process.stdout)
         _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0 and plan["parameters"]["total"] == parameters
+    assert status == 0 and plan["parameters"]["total"] == 23_098_285_056
     assert time.monotonic() - start < 60
-    assert 5 * usage.ru_maxrss < 4 * 2**20  # The largest of at most five processes, in KiB.
+    assert 4 * usage.ru_maxrss < 4 * 2**20  # The largest of at most four processes, in KiB.
+
+
+@pytest.mark.recipe
+def test_the_other_examples_are_planned_as_they_stand(tmp_path):
+    totals = {
+        "checkpoint.sh": 83_118_080,
+        "llama3-lora.sh": 2_800_029_696,
+        "mamba2.sh": 2_655_782_400,
+    }
+    found = plans(*((8, launch_flags(script, tmp_path)) for script in totals))
+    assert [plan["parameters"]["total"] for plan in found] == list(totals.values())

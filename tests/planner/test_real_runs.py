@@ -94,3 +94,19 @@ def test_a_plan_matches_a_real_run(ranks, flags, data_flags):
         for kind in stage["sent"].keys() - {"other"}:
             # A step's few scalars, such as the loss for the log, are not in a plan.
             assert sum(stage["sent"][kind].values()) == pytest.approx(sent[kind], abs=64), kind
+
+
+def test_what_is_swapped_out_is_counted_on_the_host(data_flags):
+    """On the CPU a real run has one memory, which holds both parts."""
+    swaps = "--swap-optimizer --swap-attention"
+    flags = f"{RUN} {LLAMA} --num-layers 4 --global-batch-size 1 {SHARDED} {swaps}"
+    (plan,) = plans((1, flags, data_flags))
+    (real,) = measure(1, flags, data_flags)
+    device, host = (plan["stages"][0][name] for name in ("memory", "host_memory"))
+    assert host["optimizer"] == real["optimizer"] == 12 * plan["parameters"]["total"]
+    assert device["optimizer"] < 1024
+    # Each layer's input, two norms, and attention's queries, keys, values and output, in bf16.
+    assert host["activations"] >= 4 * 7 * 192 * 64 * 2
+    activations = device["activations"] + host["activations"]
+    assert activations == pytest.approx(real["activations"], rel=0.05)
+    assert device["total"] + sum(host.values()) == pytest.approx(real["total"], rel=0.1)
