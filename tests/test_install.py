@@ -1,13 +1,17 @@
 """The README's commands, and the package installed away from the checkout."""
 
+import json
 import re
 import subprocess
 import sys
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from tests.support.python import run_python
-from tests.support.training import LLAMA, ROOT, TINY, losses, torchrun
+from tests.support.training import ROOT, losses, torchrun
+from tests.tuning.data import alpaca_rows, chat_model
 
 
 def test_an_old_python_is_told_what_to_do(tmp_path):
@@ -29,7 +33,7 @@ def test_the_demo_learns(tmp_path):
 
 @pytest.mark.recipe
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains(source, tmp_path, data_flags):
+def test_an_installed_copy_pretrains_tunes_and_exports(source, tmp_path, corpus):
     requirement = f"git+file://{ROOT}"
     if source == "wheel":  # Built from the source distribution, so that is tested too.
         run_python("-m", "build", "--outdir", tmp_path, ROOT)
@@ -41,9 +45,31 @@ def test_an_installed_copy_trains(source, tmp_path, data_flags):
     assert not {"patches", "specs", "tests", "ci"} & {path.name for path in site.iterdir()}
 
     env = {"PYTHONPATH": str(site)}
-    where = [sys.executable, "-c", "import mindspeed_adapter.specs as s; print(s.__file__)"]
+    where = [sys.executable, "-c", "import mindspeed_adapter.rl.sync as s; print(s.__file__)"]
     assert str(site) in subprocess.check_output(where, env=env, cwd=tmp_path, text=True)
-    spec = "--spec mindspeed_adapter.specs.llama_spec layer_spec"
-    command = ["-m mindspeed_adapter.pretrain_gpt", TINY, LLAMA, spec, data_flags]
-    (done,) = torchrun(1, *command, folders=[tmp_path], env=env)
-    assert losses(done.stdout)[3] < losses(done.stdout)[1], done.stdout
+
+    def export(*arguments):
+        run_python(site / "bin/mindspeed-adapter", "export-hf", *arguments, env=env, cwd=tmp_path)
+
+    def train(launcher, *flags):
+        short = "--seq-length 64 --micro-batch-size 2 --train-iters 3 --lr 1e-2 --log-interval 1"
+        command = [f"-m mindspeed_adapter.{launcher}", short, "--eval-iters 0 --save-interval 3"]
+        (done,) = torchrun(1, *command, *flags, folders=[tmp_path], env=env)
+        assert done.returncode == 0 and len(losses(done.stdout)) == 3, done.stdout
+
+    # Each step starts from the one before.
+    model, spec = chat_model(tmp_path / "model"), "mindspeed_adapter.specs.llama_spec layer_spec"
+    text = ["--data-path", corpus / "text.jsonl", "--output-prefix", "text", "--split", "1,0,0"]
+    train("pretrain_gpt", ["--hf-model", model], text, f"--spec {spec} --save pretrained")
+    export("pretrained", "base")
+    (tmp_path / "alpaca.json").write_text(json.dumps(alpaca_rows()[:20]))
+    tuning = "--data-path alpaca.json --split 1,0,0 --lora-target-modules linear_fc1 --save tuned"
+    train("posttrain_gpt", "--hf-model base", tuning)
+    export("tuned", "merged")
+    first, base, merged = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name).model.layers[0].mlp
+        for name in ("model", "base", "merged")
+    )
+    assert not torch.equal(first.down_proj.weight, base.down_proj.weight)
+    assert torch.equal(base.down_proj.weight, merged.down_proj.weight)
+    assert not torch.equal(base.up_proj.weight, merged.up_proj.weight)

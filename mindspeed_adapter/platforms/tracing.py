@@ -1,5 +1,6 @@
 """Tracing some training iterations, with torch_npu's profiler on an NPU and torch's on the CPU."""
 
+import importlib
 import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -19,8 +20,7 @@ def make_profiler(args: Namespace, warmup: int, active: int) -> Any:
     api: Any = torch.profiler
     options = {"activities": [api.ProfilerActivity.CPU]}
     if platforms.current().name == "npu":
-        from torch_npu import profiler as api
-
+        api = importlib.import_module("torch_npu").profiler
         activities = [api.ProfilerActivity.NPU]
         if args.profile_with_cpu or args.use_pytorch_profiler:
             activities.append(api.ProfilerActivity.CPU)

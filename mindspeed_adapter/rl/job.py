@@ -42,7 +42,7 @@ class Job:
 
         # All groups meet at the driver, so no port is guessed and none is open more widely.
         listener = socket.create_server((ray.util.get_node_ip_address(), 0))
-        meeting = listener.getsockname()
+        meeting: tuple[str, int] = listener.getsockname()
         self.store = dist.TCPStore(
             *meeting, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
@@ -93,7 +93,7 @@ class Job:
         environments = []
         for rank, (node, _, own) in enumerate(places):
             local = [other for other, place in enumerate(places) if place[0] == node]
-            environ = {
+            environ: dict[str, int | str] = {
                 "RANK": rank,
                 "LOCAL_RANK": local.index(rank),
                 "LOCAL_WORLD_SIZE": len(local),

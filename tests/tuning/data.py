@@ -3,9 +3,11 @@
 import re
 
 from megatron.core.datasets.indexed_dataset import IndexedDataset
+from transformers import AutoTokenizer
 
 from mindspeed_adapter.data.instructions import prefixes
-from tests.support.tokenizers import sample_text
+from tests.hf.models import save_model
+from tests.support.tokenizers import sample_text, train_hf_tokenizer
 
 USER, ASSISTANT = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -15,6 +17,17 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def chat_model(folder):
+    """A Llama with a tokenizer that has every prompt type's tokens, and a ChatML template."""
+    train_hf_tokenizer(folder, 500)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    tokenizer.add_tokens(MARKERS)
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folder)
+    return save_model(folder, "llama3", max_position_embeddings=256)
 
 
 def alpaca_rows():
