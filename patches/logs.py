@@ -67,7 +67,8 @@ def print_summary(original: Callable, title: str, args: argparse.Namespace) -> N
 
     platform = platforms.current()
     ours = [flag for flag in all_flags() if flag.parsing and flag.status == "implemented"]
-    active = [flag.name[2:] for flag in ours if getattr(args, flag.dest)]
+    given = ((flag, x) for flag in ours if (x := getattr(args, flag.dest)))
+    active = [flag.name[2:] for flag, x in given if x is True or x != flag.default]
     versions = f"megatron-core {megatron_version()}, torch {torch.__version__}"
     if platform.name == "npu":
         versions += f", torch_npu {__import__('torch_npu').__version__}"

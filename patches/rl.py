@@ -18,7 +18,8 @@ OF_PRETRAINING = """
     tensorboard_dir wandb_project non_persistent_ckpt_type log_throughput log_params_norm
     check_for_spiky_loss check_weight_hash_across_dp_replicas_interval perform_rl_step stage
     check_for_large_grads is_instruction_dataset reset_attention_mask reset_position_ids
-    pack neat_pack fix_sub_seq_length prompt_type map_keys max_samples
+    pack neat_pack fix_sub_seq_length prompt_type map_keys max_samples manual_gc
+    empty_unused_memory_level save_wgrads_interval save_dgrads_interval
 """.split()  # noqa: SIM905
 INCOMPATIBLE = {
     "calculate_per_token_loss": "The loss is a mean over responses.",
@@ -26,7 +27,16 @@ INCOMPATIBLE = {
     "mtp_num_layers": "Prediction layers are not trained. Engines keep the checkpoint's.",
     "lora_target_modules": "Engines are sent whole weights, with no adapters.",
     "hybrid_layer_pattern": "Only transformer models are supported.",
-    "fix_router": "Engines would route otherwise.",
+    **dict.fromkeys(
+        (
+            "fix_router",
+            "moe_expert_capacity_factor",
+            "moe_input_jitter_eps",
+            "moe_router_force_biased",
+            "moe_router_force_load_balancing",
+        ),
+        "Engines would route otherwise.",
+    ),
 }
 
 
@@ -52,12 +62,14 @@ _number("--actor-num-gpus-per-node", "Training ranks on each.", 8)
 _number("--rollout-num-gpus", "Further devices, which generate.")
 _number("--rollout-num-gpus-per-engine", "An engine's tensor-parallel size.", 1)
 _number("--num-gpus-per-node", "A larger engine spans several nodes.", 8)
+feature.flag("--actor-node-label", "`KEY=VALUE`. Only Ray nodes with this label train.", type=str)
+feature.flag("--rollout-node-label", "The same, for the nodes that generate.", type=str)
 feature.flag(
     "--rollout-engine",
     "By default `embedded` on the CPU, and `sglang` elsewhere.",
     choices=("sglang", "embedded"),
 )
-_real("--rollout-timeout", "Seconds that an engine may take to start, load or reply.", 3600, 1)
+_real("--rollout-timeout", "Seconds that an engine may take to start, load or next reply.", 3600, 1)
 feature.flag("--hf-checkpoint", "The tokenizer, and the engines' first weights.", type=str)
 feature.flag(
     "--ref-load",
@@ -72,7 +84,7 @@ feature.flag("--input-key", "The column of text or messages.", default="input")
 feature.flag("--label-key", "The column of answers.", type=str)
 _on("--apply-chat-template", "Render each prompt as a conversation that awaits a reply.")
 _on("--rollout-shuffle", "Shuffle the prompts in each epoch.")
-_number("--rollout-seed", "Seeds that shuffle, and sampling.", 42, 0)
+_number("--rollout-seed", "Seeds that shuffle, and sampling without speculative decoding.", 42, 0)
 feature.flag("--rm-type", "The reward.", choices=("deepscaler", "math"))
 feature.flag("--custom-rm-path", "`module.function`, which scores in its place.", type=str)
 _real("--rm-timeout", "Seconds after which a response scores 0.", 10, 0.1)
@@ -149,6 +161,9 @@ def imply_megatron_flags(args: Namespace) -> None:
     args.check_for_nan_in_loss_and_grad = False  # It needs Megatron's loop. Ours always checks.
     args.micro_batch_size = args.micro_batch_size or 1
     args.pretrained_checkpoint = args.pretrained_checkpoint or args.ref_load
+    # The schedule's length follows --num-rollout, which a resumed run may raise.
+    args.override_opt_param_scheduler = not args.use_checkpoint_opt_param_scheduler
+    args.save_interval = args.save_interval or args.num_rollout
     if args.eps_clip_high is None:
         args.eps_clip_high = args.eps_clip
     if args.moe_token_dispatcher_type == "allgather":  # It needs equal lengths on all ranks.

@@ -4,23 +4,30 @@ They import torch only once told which devices to see, because that is read at i
 """
 
 import importlib.metadata
-import os
+import random
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from argparse import Namespace
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import filelock
 import psutil
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.rl.cluster import Actor
 from mindspeed_adapter.rl.engine import sglang
+
+SCRATCH = "mindspeed_adapter_rl_"
+# Above Ray's ports, and below those that Linux hands out. SGLang binds a few past the one it gets.
+PORTS = range(20_000, 32_000, 16)
 
 
 def _store(address: tuple[str, int], timeout: float) -> Any:
@@ -30,9 +37,8 @@ def _store(address: tuple[str, int], timeout: float) -> Any:
 
 
 class Rank(Actor):
-    def start(self, words: list[str], environ: dict[str, str], store: tuple[str, int]) -> tuple:
+    def start(self, words: list[str], store: tuple[str, int]) -> tuple:
         """Returns the rollouts and prompts that its checkpoint has done."""
-        os.environ.update(environ)
         from mindspeed_adapter.rl import options, sync, trainer, weights
 
         self.args = args = options.parse(words)
@@ -61,14 +67,14 @@ class Rank(Actor):
     def save(self, rollouts: int, prompts: int, is_last: bool) -> None:
         self.trainer.save(rollouts, prompts, is_last)
 
-    def publish(self, version: int, full: bool, folder: Path | None) -> tuple[int, int, int]:
-        """Returns the bytes that this rank sent, and its changed and total elements."""
+    def publish(self, version: int, full: bool, folder: Path | None) -> tuple[int, ...]:
+        """Returns the parts and bytes that this rank sent, and its changed and total elements."""
         from mindspeed_adapter.rl.transport import write_part
 
         tensors, size = self.publisher.tensors(), 0
         if not self.publisher.is_sender:
             next(tensors, None)
-            return 0, 0, 0
+            return 0, 0, 0, 0
         for index, part in enumerate(self.encoder.encode(tensors, version, full)):
             size += len(part)
             if folder:
@@ -77,7 +83,7 @@ class Rank(Actor):
                 self.channel.send(part)
         if not folder:
             self.channel.send(b"")
-        return size, self.encoder.changed, self.encoder.total
+        return index + 1, size, self.encoder.changed, self.encoder.total
 
     def commit(self, acknowledgements: list[dict[int, str]]) -> None:
         for receipts in acknowledgements if self.publisher.is_sender else ():
@@ -90,9 +96,8 @@ class Host(Actor):
     process: subprocess.Popen | None = None
     scratch: Path | None = None
 
-    def start(self, args: Namespace, environ: dict[str, str]) -> None:
-        os.environ.update(environ)
-        self.args = args
+    def start(self, args: Namespace) -> None:
+        self.args, self.blocks = args, iter(random.sample(PORTS, len(PORTS)))
         if args.rollout_engine == "sglang":
             try:
                 release = importlib.metadata.version("sglang")
@@ -108,7 +113,13 @@ class Host(Actor):
         from mindspeed_adapter.rl.sync import Receiver
 
         args = self.args
-        self.scratch = Path(args.update_weight_local_dir, name)
+        self.scratch = Path(args.update_weight_local_dir, SCRATCH + name)
+        _remove_abandoned(self.scratch.parent)
+        self.lock = filelock.FileLock(f"{self.scratch}.lock", thread_local=False)
+        try:
+            self.lock.acquire()
+        except OSError as error:
+            raise AdapterError(f"--update-weight-local-dir cannot be written: {error}.") from error
         self.receiver = Receiver(
             args.hf_model,
             self.scratch / "model",
@@ -124,6 +135,14 @@ class Host(Actor):
         client = _store(store, timeout)
         self.channels = [Channel(client, each, rank, 1 + receivers, timeout) for each in senders]
 
+    def await_parts(self, folder: Path, count: int, patience: float) -> None:
+        """A shared folder may show another host's files late."""
+        from mindspeed_adapter.rl.transport import parts_in
+
+        deadline = time.monotonic() + patience
+        while len(parts_in(folder)) < count and time.monotonic() < deadline:
+            time.sleep(0.2)
+
     def receive(self, version: int, folder: Path | None) -> dict[int, str] | str:
         """Returns the receipts, or why the update was refused."""
         from mindspeed_adapter.rl.sync import UpdateError
@@ -137,9 +156,14 @@ class Host(Actor):
             except UpdateError as error:
                 return f"{socket.gethostname()}: {error}"
 
-    def free_ports(self, address: str) -> list[int]:
-        with socket.create_server((address, 0)) as one, socket.create_server((address, 0)) as two:
-            return [one.getsockname()[1], two.getsockname()[1]]
+    def free_ports(self, address: str) -> int:
+        """The first of a block of ports that this host has not given out before."""
+        for first in self.blocks:
+            with suppress(OSError), ExitStack() as held:
+                for port in range(first, first + PORTS.step):
+                    held.enter_context(socket.create_server((address, port)))
+                return first
+        raise AdapterError(f"{address} has no free ports from {PORTS.start} to {PORTS.stop}.")
 
     def launch(self, common: list[str], parallel: list[str]) -> None:
         """`parallel` are the options that only SGLang has."""
@@ -164,4 +188,13 @@ class Host(Actor):
     def close(self) -> None:
         self.end_engine()
         if self.scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.lock.release()
+            _remove_abandoned(self.scratch.parent)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A job that is killed leaves its copy of the checkpoint. A live one holds that copy's lock."""
+    for lock in parent.glob(f"{SCRATCH}*.lock"):
+        with suppress(OSError), filelock.FileLock(lock, timeout=0):
+            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+            lock.unlink()

@@ -49,18 +49,31 @@ def connected(devices: int) -> Iterator[None]:
 class Placement:
     """Bundles of devices, each within one node, all reserved at once or not at all."""
 
-    def __init__(self, sizes: list[int], resource: str) -> None:
+    def __init__(self, bundles: list[tuple[int, str | None]], resource: str) -> None:
+        """A bundle is a count of devices, and any KEY=VALUE that its node must have as a label."""
         self.resource = resource
-        nodes = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
-        wanted = (
-            f"The job needs {sum(sizes)} of Ray's {resource} resource, up to {max(sizes)} on one "
-            f"node, and the nodes have {nodes}."
+        for label in {None, *(label for _, label in bundles)}:
+            sizes = [size for size, own in bundles if label in (None, own)]
+            nodes = [
+                int(node["Resources"].get(resource, 0))
+                for node in ray.nodes()
+                if node["Alive"] and _selector(label).items() <= node["Labels"].items()
+            ]
+            if sum(sizes) > sum(nodes) or max(sizes) > max(nodes):
+                raise AdapterError(
+                    f"The job needs {sum(sizes)} of Ray's {resource} resource, up to {max(sizes)} "
+                    f"on one node, and the nodes{f' labelled {label}' * bool(label)} have {nodes}. "
+                    "Add nodes, or lower the --actor-num-* flags or --rollout-num-gpus."
+                )
+        self.group = placement_group(
+            [{resource: size} for size, _ in bundles],
+            strategy="PACK",
+            bundle_label_selector=[_selector(label) for _, label in bundles],
         )
-        if sum(sizes) > sum(nodes) or max(sizes) > max(nodes):
-            raise AdapterError(f"{wanted} Lower the --actor-num-* flags or --rollout-num-gpus.")
-        self.group = placement_group([{resource: size} for size in sizes], strategy="PACK")
         if not self.group.wait(PATIENCE):
-            raise AdapterError(f"{wanted} They did not come free within {PATIENCE} seconds.")
+            raise AdapterError(
+                f"The job's devices did not come free within {PATIENCE} seconds. See `ray status`."
+            )
 
     def start(self, kind: type, bundle: int, devices: int) -> Any:
         """An actor that holds that many of a bundle's devices."""
@@ -70,7 +83,10 @@ class Placement:
 
 
 class Actor:
-    """What every actor can say of itself before it has touched a device."""
+    """What every actor can do before it has touched a device."""
+
+    def set_variables(self, defaults: dict[str, str], settings: dict[str, str]) -> None:
+        os.environ.update(defaults | dict(os.environ) | settings)
 
     def whereabouts(self, resource: str) -> tuple[str, str, list[str]]:
         """Its node's id and address, and its devices."""
@@ -95,6 +111,11 @@ def wait_for(calls: list) -> list:
         raise AdapterError(
             f"A trainer or an engine's host was lost. Launch again, to resume from --load. {error}"
         ) from error
+
+
+def _selector(label: str | None) -> dict[str, str]:
+    key, _, value = (label or "").partition("=")
+    return {key: value} if label else {}
 
 
 def _request(resource: str, count: int) -> dict[str, Any]:

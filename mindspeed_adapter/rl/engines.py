@@ -3,7 +3,7 @@
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Engine:
         self.folder = folder
         self.args, self.nodes = args, nodes if args.rollout_engine == "sglang" else nodes[:1]
         self.version: int | None = None  # None until it has started.
+        self.is_closed = False  # Its threads may outlive the job, and must then start nothing.
 
     def serve(self, version: int) -> None:
         """Load what the receivers hold, which is `version`."""
@@ -39,12 +40,23 @@ class Engine:
     def generate(self, requests: list[dict[str, Any]]) -> list[Reply]:
         replies: dict[int, Reply] = {}
 
-        def ask(index: int) -> None:
-            replies[index] = self.client.generate(version=self.version or 0, **requests[index])
-
         def ask_all() -> None:
-            with ThreadPoolExecutor(IN_FLIGHT) as threads:
-                list(threads.map(ask, sorted(set(range(len(requests))) - replies.keys())))
+            ask = partial(self.client.generate, version=self.version, queue=len(requests))
+            threads = ThreadPoolExecutor(IN_FLIGHT)
+            asked = {
+                threads.submit(ask, **x): n for n, x in enumerate(requests) if n not in replies
+            }
+            try:
+                while asked:  # An engine that works through a long queue is healthy.
+                    done, _ = wait(asked, self.args.rollout_timeout, FIRST_COMPLETED)
+                    if not done:
+                        raise EngineDown(
+                            f"The engine at {self.client.url} finished no request within "
+                            "--rollout-timeout."
+                        )
+                    replies.update((asked.pop(each), each.result()) for each in done)
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
 
         self._persist(ask_all)
         return [replies[index] for index in range(len(requests))]
@@ -54,15 +66,18 @@ class Engine:
             try:
                 return work()
             except EngineDown as error:
+                if self.is_closed:
+                    raise
                 print(f"mindspeed_adapter: {error} Restarting it.", flush=True)
                 self._start()
         return work()
 
     def _start(self) -> None:
         args, (first, address) = self.args, self.nodes[0]
-        port, meeting = wait_for([first.free_ports.remote(address)])[0]
+        meeting = wait_for([first.free_ports.remote(address)])[0]
+        ports = wait_for([node.host.free_ports.remote(node.address) for node in self.nodes])
         launches = []
-        for rank, node in enumerate(self.nodes):
+        for rank, (node, port) in enumerate(zip(self.nodes, ports, strict=True)):
             common = ["--model-path", self.folder, "--weight-version", self.version]
             common += ["--host", node.address, "--port", port]
             parallel = ["--tp-size", args.rollout_num_gpus_per_engine, "--nnodes", len(self.nodes)]
@@ -71,9 +86,9 @@ class Engine:
                 node.host.launch.remote(*(list(map(str, x)) for x in (common, parallel)))
             )
         wait_for(launches)
-        self.client = Client(f"http://{address}:{port}", args.rollout_timeout)
+        self.client = Client(f"http://{address}:{ports[0]}", args.rollout_timeout)
         deadline = time.monotonic() + args.rollout_timeout
-        while not self.client.is_healthy():
+        while not (self.client.is_healthy() or self.is_closed):
             statuses = wait_for([node.host.exit_status.remote() for node in self.nodes])
             if ended := [status for status in statuses if status is not None]:
                 raise AdapterError(

@@ -1,6 +1,7 @@
 """Trainers and engines on Ray, and the weights between them."""
 
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -19,6 +20,15 @@ from mindspeed_adapter.rl import engines
 from mindspeed_adapter.rl.actors import Host, Rank
 from mindspeed_adapter.rl.cluster import RESOURCES, VISIBLE, Placement, connected, wait_for
 
+LAG = 60  # Seconds that a shared folder may take to show an update.
+# Exported in the launch script, these reach the workers, unless a node sets its own.
+SHARED_VARIABLES = re.compile(
+    r"(HCCL|NCCL|GLOO|PYTORCH|TORCH|SGLANG|MINDSPEED_ADAPTER)_\w+(?<!_IP)"
+    r"|ASCEND_LAUNCH_BLOCKING|CPU_AFFINITY_CONF|CUDA_DEVICE_MAX_CONNECTIONS|TASK_QUEUE_ENABLE"
+)
+# A receiver and an engine's rank share an NPU, and would take the same port.
+HCCL_PORTS = dict.fromkeys(("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"), "auto")
+
 
 @contextmanager
 def running(args: Namespace, words: list[str]) -> Iterator["Job"]:
@@ -32,12 +42,14 @@ class Job:
         self.shared = _shared_folder(args, cleanup)
         each = min(args.rollout_num_gpus_per_engine, args.num_gpus_per_node)
         nodes, hosts = args.actor_num_nodes, args.rollout_num_gpus // each
-        place = Placement([args.actor_num_gpus_per_node] * nodes + [each] * hosts, self.resource)
+        bundles = [(args.actor_num_gpus_per_node, args.actor_node_label)] * nodes
+        place = Placement(bundles + [(each, args.rollout_node_label)] * hosts, self.resource)
         self.ranks = [
             place.start(Rank, rank // args.actor_num_gpus_per_node, 1)
             for rank in range(args.world_size)
         ]
         self.hosts = [place.start(Host, nodes + host, each) for host in range(hosts)]
+        self.engines: list[engines.Engine] = []
         cleanup.callback(self._close_hosts)
 
         # All groups meet at the driver, so no port is guessed and none is open more widely.
@@ -46,10 +58,8 @@ class Job:
         self.store = dist.TCPStore(
             *meeting, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        started = [
-            rank.start.remote(words, environ, meeting)
-            for rank, environ in zip(self.ranks, self._environments(), strict=True)
-        ]
+        _set_variables(self.ranks, {}, self._environments())
+        started = [rank.start.remote(words, meeting) for rank in self.ranks]
         self._prepare_hosts(args.rollout_num_gpus_per_engine // each)
         self.rollouts, self.prompts = wait_for(started)[0]
         if not self.shared:
@@ -80,11 +90,13 @@ class Job:
         folder = self.shared and self.shared / f"weight_v{version:06d}{'_full' * full}"
         sending = [rank.publish.remote(version, full, folder) for rank in self.ranks]
         if folder:
-            wait_for(sending)
+            count = sum(figures[0] for figures in wait_for(sending))
+            for receiver in self.receivers:
+                receiver.await_parts.remote(folder, count, LAG)
         results = wait_for(sending + [r.receive.remote(version, folder) for r in self.receivers])
         if folder and not self.args.update_weight_delta_keep_files:
             shutil.rmtree(folder, ignore_errors=True)
-        size, changed, total = map(sum, zip(*results[: len(sending)], strict=True))
+        _, size, changed, total = map(sum, zip(*results[: len(sending)], strict=True))
         return {"sync_bytes": size, "density": changed / total}, results[len(sending) :]
 
     def _environments(self) -> list[dict[str, str]]:
@@ -98,14 +110,17 @@ class Job:
                 "LOCAL_RANK": local.index(rank),
                 "LOCAL_WORLD_SIZE": len(local),
             }
-            if own:  # An NPU's runtime wants them in rising order.
-                devices = sorted(
-                    (places[other][2][0] for other in local), key=lambda d: (len(d), d)
-                )
-                environ |= {VISIBLE[self.resource]: ",".join(devices)}
-                environ |= {"LOCAL_RANK": devices.index(own[0])}
-            environments.append(_inherited() | {name: str(x) for name, x in environ.items()})
+            if own:
+                visible = self._showing([places[other][2][0] for other in local])
+                environ |= visible
+                environ["LOCAL_RANK"] = visible[VISIBLE[self.resource]].split(",").index(own[0])
+            environments.append({name: str(x) for name, x in environ.items()})
         return environments
+
+    def _showing(self, devices: list[str]) -> dict[str, str]:
+        """Ray may be told not to set this. An NPU's runtime wants the devices in rising order."""
+        rising = sorted(devices, key=lambda device: (len(device), device))
+        return {VISIBLE[self.resource]: ",".join(rising)} if devices else {}
 
     def _prepare_hosts(self, nodes_per_engine: int) -> None:
         # Unpickling Megatron's own types would import it.
@@ -117,13 +132,15 @@ class Job:
             args.update_weight_local_dir or tempfile.gettempdir()
         )
         places = wait_for([host.whereabouts.remote(self.resource) for host in self.hosts])
-        wait_for([host.start.remote(args, _inherited()) for host in self.hosts])
+        ports = HCCL_PORTS if self.resource == "NPU" else {}
+        _set_variables(self.hosts, ports, [self._showing(devices) for _, _, devices in places])
+        wait_for([host.start.remote(args) for host in self.hosts])
         firsts: dict[str, Any] = {}
         for host, (node, _, _) in zip(self.hosts, places, strict=True):
             firsts.setdefault(node, host)
         self.receivers = list(firsts.values())
         # SGLang gives one path to all of an engine's nodes.
-        name = f"mindspeed_adapter_{os.urandom(6).hex()}"
+        name = os.urandom(6).hex()
         folder = wait_for([host.copy_checkpoint.remote(name) for host in self.receivers])[0]
         nodes = [engines.Node(h, place[1]) for h, place in zip(self.hosts, places, strict=True)]
         self.engines = [
@@ -133,6 +150,8 @@ class Job:
 
     def _close_hosts(self) -> None:
         """Ray ends the actors, but knows nothing of their engines and folders."""
+        for engine in self.engines:
+            engine.is_closed = True
         for rank in self.ranks:  # First, since a receiver may be waiting for one.
             ray.kill(rank)
         closing = [host.close.remote() for host in self.hosts]
@@ -140,8 +159,13 @@ class Job:
             ray.wait(closing, num_returns=len(closing), timeout=60)
 
 
-def _inherited() -> dict[str, str]:
-    return {platforms.VARIABLE: platforms.current().name}
+def _set_variables(actors: list, defaults: dict[str, str], each: list[dict[str, str]]) -> None:
+    shared = {name: x for name, x in os.environ.items() if SHARED_VARIABLES.fullmatch(name)}
+    platform = {platforms.VARIABLE: platforms.current().name}
+    calls = zip(actors, each, strict=True)
+    wait_for(
+        [actor.set_variables.remote(defaults | shared, own | platform) for actor, own in calls]
+    )
 
 
 def _shared_folder(args: Namespace, cleanup: ExitStack) -> Path | None:

@@ -1,6 +1,7 @@
 """The driver: generate, score, train, sync, and now and then evaluate and save."""
 
 import json
+import logging
 import random
 import sys
 import time
@@ -10,9 +11,11 @@ from statistics import fmean
 from typing import Any
 
 from megatron.training import get_tokenizer
+from megatron.training.checkpointing import checkpoint_exists
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.hf.settings import describe, differences, spell
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.rl import engines, options
 from mindspeed_adapter.rl.engine.sglang import PREFIX, split_options
@@ -21,8 +24,12 @@ from mindspeed_adapter.rl.objective import Sample, advantages
 from mindspeed_adapter.rl.prompts import Prompt, read_prompts, take
 from mindspeed_adapter.rl.rewards import Response, Rewards
 
+# The trainer's log-probabilities are the engine's, whatever these are.
+MAY_DIFFER = ("attention_dropout", "max_position_embeddings", "mtp_num_layers", "vocab_size")
+
 
 def main() -> None:
+    logging.getLogger("httpx").setLevel(logging.WARNING)  # Or it prints a line for each request.
     words, sglang = split_options(sys.argv[1:])
     args = options.parse(words)
     args.sglang = sglang
@@ -34,7 +41,7 @@ def main() -> None:
         name: read_prompts(args, path, tokenizer, args.eval_max_response_len or cap)
         for name, path in zip(named[::2], named[1::2], strict=True)
     }
-    with closing(Rewards(args)) as rewards, running(args, words) as job:
+    with closing(Rewards(args)) as rewards, running(args, options.for_workers(args, words)) as job:
         Loop(args, job, rewards).run(prompts, held_out)
 
 
@@ -46,8 +53,17 @@ def _check_engine(args: Namespace) -> None:
     files, problems = source.weight_files(), []
     if source.block or not (source.has_weights() and files[0].suffix == ".safetensors"):
         problems.append(f"--hf-checkpoint {args.hf_model} must have unquantized safetensors files.")
-    if args.num_layers != source.settings["num_layers"]:
-        problems.append("Engines run all the layers of --hf-checkpoint. Remove --num-layers.")
+    ours = describe(vars(args), {})
+    problems += [
+        f"Engines run --hf-checkpoint as it is, with {spell(dest, source.settings[dest])}. Remove "
+        "the flag that changes that."
+        for dest in differences(ours, source.settings)
+        if dest not in MAY_DIFFER
+    ]
+    if args.ref_load and not checkpoint_exists(args.ref_load):
+        problems.append(f"--ref-load {args.ref_load} holds no checkpoint. Make one with import-hf.")
+    if args.rollout_engine == "sglang" and not args.rollout_max_response_len:
+        problems.append("SGLang may hold less than the context. Pass --rollout-max-response-len.")
     if args.tokenizer_type != "HuggingFaceTokenizer" or args.tokenizer_model != args.hf_model:
         problems.append("Engines use --hf-checkpoint's tokenizer. Remove the --tokenizer-* flags.")
     raise_problems(problems)

@@ -6,11 +6,24 @@ from argparse import ArgumentParser, Namespace
 
 from megatron.training.arguments import parse_and_validate_args
 
-from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.patches.rl import feature
 from mindspeed_adapter.patching.swap import swapped
 
 NEEDED_FIRST = ("--hf-checkpoint", "--actor-num-nodes", "--actor-num-gpus-per-node")
+DROPOUT = "Dropout would move the ratio away from 1 before any update."
+# Megatron or the model's config.json may turn these on.
+ZEROED = {
+    "--attention-dropout": DROPOUT,
+    "--hidden-dropout": DROPOUT,
+    "--moe-router-bias-update-rate": "The padding of packs would count as the experts' load.",
+}
+UNREAD = {
+    "--eval-iters": "RL evaluates on all of --eval-prompt-data.",
+    "--log-interval": "RL logs every rollout.",
+}
+PATHS = ("save", "load", "ref_load", "pretrained_checkpoint")
+RAYS_COPY = "/runtime_resources/working_dir_files/"
 
 
 def parse(words: list[str]) -> Namespace:
@@ -21,6 +34,7 @@ def parse(words: list[str]) -> Namespace:
             early.add_argument(flag.name, **flag.parsing or {})
     first = early.parse_known_args(words)[0]
     os.environ["WORLD_SIZE"] = str(max(first.actor_num_nodes * first.actor_num_gpus_per_node, 1))
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists, on GPUs.
     if not (first.hf_checkpoint or {"-h", "--help"} & set(words)):
         raise AdapterError("RL needs --hf-checkpoint: the Hugging Face model that engines load.")
 
@@ -34,4 +48,23 @@ def parse(words: list[str]) -> Namespace:
         raise AdapterError("RL needs --rollout-batch-size.")
     # Validation is past, and checkpoints must record the model's own.
     args.max_position_embeddings = args.context_length
+    typed = {word.partition("=")[0] for word in words}
+    problems = [f"{why} Remove {name}." for name, why in UNREAD.items() if name in typed]
+    for name, why in ZEROED.items():
+        dest = name.removeprefix("--").replace("-", "_")
+        if getattr(args, dest) and name in typed:
+            problems.append(f"{name} must be 0 in RL. {why}")
+        setattr(args, dest, 0.0)
+    if args.save and RAYS_COPY in os.path.abspath(args.save):
+        problems.append("--save is within Ray's copy of --working-dir, which it deletes. Move it.")
+    raise_problems(problems)
     return args
+
+
+def for_workers(args: Namespace, words: list[str]) -> list[str]:
+    """The same flags with absolute paths, since Ray starts its workers in another folder."""
+    words = list(words)
+    for dest in PATHS + ("hf_checkpoint",) * os.path.isdir(args.hf_checkpoint):
+        if path := getattr(args, dest):
+            words += [f"--{dest.replace('_', '-')}", os.path.abspath(path)]
+    return words

@@ -83,3 +83,5 @@ def receive_all(channels: Iterable[Channel], folder: Path) -> None:
             else:
                 write_part(folder, sender, index, part)
         index += 1
+    if platforms.current().name != "cpu":
+        platforms.current().runtime.empty_cache()  # The device is an engine's.

@@ -13,6 +13,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from mindspeed_adapter import platforms
 from mindspeed_adapter.checkpoints.together import gather
 from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source, report
@@ -53,6 +54,8 @@ class Publisher:
                 for rank, box, _ in boxes:
                     if rank == dist.get_rank():
                         dist.send(own[key, box].contiguous(), self.sender)
+                # Sends that were queued together would time out behind a slow encoder.
+                platforms.current().runtime.synchronize()
                 continue
             shape = [max(box[axis][1] for _, box, _ in boxes) for axis in range(len(weight.shape))]
             whole = torch.empty(shape, dtype=boxes[0][2], device=default_device())

@@ -19,7 +19,8 @@ STAND_IN = """
     for name in ("--model-path", "--host", "--port", "--weight-version", "--node-rank"):
         parser.add_argument(name)
     known = vars(parser.parse_known_args()[0])
-    (seen / f"{os.getpid()}.json").write_text(json.dumps(sys.argv[1:]))
+    given = [*sys.argv[1:], os.environ.get("SGLANG_EXPORTED")]
+    (seen / f"{os.getpid()}.json").write_text(json.dumps(given))
     if known.pop("node_rank") != "0":
         time.sleep(3600)
 

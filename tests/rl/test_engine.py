@@ -6,6 +6,7 @@ import random
 import shutil
 import threading
 import time
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ import torch
 from aiohttp import web
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.rl import engines
 from mindspeed_adapter.rl.engine import client, embedded, sampling, sglang
 from mindspeed_adapter.rl.engine.client import Client, EngineDown
 from tests.support.ranks import free_port
@@ -156,6 +158,28 @@ def test_retries_are_bounded(monkeypatch):
     assert not faulty.is_healthy()
 
 
+def test_only_a_silent_engine_is_restarted_and_never_after_the_job():
+    turn, application = asyncio.Lock(), web.Application()
+
+    async def in_turn(request):
+        (tenths,) = (await request.json())["input_ids"]
+        async with turn:
+            await asyncio.sleep(tenths / 10)
+        info = {"finish_reason": {"type": "stop"}, "weight_version": "0"}
+        scored = {"output_token_logprobs": [[-1.0, tenths, None]]}
+        return web.json_response({"text": "a", "meta_info": info | scored})
+
+    application.router.add_post("/generate", in_turn)
+    engine = engines.Engine(Namespace(rollout_engine="sglang", rollout_timeout=1), [], "")
+    engine.version, engine.is_closed = 0, True  # With no nodes, a restart would be an IndexError.
+    with serving(application, timeout=1) as engine.client:
+        queue = [1, 2, 3, 2, 1, 3, 2]
+        replies = engine.generate([{"prompt": [tenths]} for tenths in queue])
+        assert [reply.tokens[0] for reply in replies] == queue
+        with pytest.raises(EngineDown, match="finished no request"):
+            engine.generate([{"prompt": [0]}, {"prompt": [15]}])
+
+
 def test_sglangs_flags_are_split_off_and_translated():
     words = "--lr 1 --sglang-dp-size 2 --sglang-enable-dp-attention --swiglu --sglang-dp-size=4"
     words += " --sglang-update-weight-delta-read-workers 4 --sglang-cuda-graph-bs 1 2"
@@ -169,6 +193,8 @@ def test_sglangs_flags_are_split_off_and_translated():
         "--disable-decode-cuda-graph --disable-prefill-cuda-graph --cuda-graph-bs 1 2 "
         "--attn-dp-size 4"
     )
+    with pytest.raises(AdapterError, match="may decode greedily"):
+        sglang.command_line({"speculative-algorithm": ["EAGLE"]}, "0.5.10.post1", "npu")
     with pytest.raises(AdapterError, match="replaces"):
         sglang.command_line(options | {"attn-dp-size": ["2"]}, "1.0.1", "cuda")
     with pytest.raises(AdapterError, match="comes from --rollout-num-gpus-per-engine"):

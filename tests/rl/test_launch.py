@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.rl import cluster, job, loop
+from mindspeed_adapter.rl import cluster, job, loop, options
+from mindspeed_adapter.rl.actors import SCRATCH, Host, Rank
 from mindspeed_adapter.rl.sync import parts
 from tests.hf.models import command
 from tests.rl.jobs import assert_same_bits, loads, stand_in_for_sglang, train_rl
@@ -55,9 +56,10 @@ def test_a_run_on_loopback_leaves_only_its_checkpoint(model, tmp_path, monkeypat
         with_reward(tmp_path, monkeypatch),
         "--fp32 --update-weight-mode delta --rollout-temperature 0.7 --eval-interval 1",
         ["--eval-prompt-data", "few", write_task(tmp_path / "few.jsonl", 40)],
-        ["--save", tmp_path / "saved", "--save-interval", 5, "--sglang-dp-size", 2],
+        ["--save", tmp_path / "saved", "--sglang-dp-size", 2],
         ["--update-weight-local-dir", tmp_path / "local"],
     )
+    write_files(tmp_path / "local", {f"{SCRATCH}killed.lock": "", f"{SCRATCH}killed/copy": ""})
     log = train_rl(flags, check_sockets_at_each_sync)
     rollouts = logged(log)
     assert (list(rollouts), list(logged(log, "eval few"))) == ([1, 2], [0, 1, 2])
@@ -65,7 +67,7 @@ def test_a_run_on_loopback_leaves_only_its_checkpoint(model, tmp_path, monkeypat
     for figures in rollouts.values():  # In the second, the engine has the updated weights.
         assert figures["engine_gap"] < 1e-5
         assert figures["grad_norm"] > 0 < figures["density"]
-    assert "and not --sglang-dp-size" in log
+    assert "and not --sglang-dp-size" in log and "/generate" not in log
     assert not any((tmp_path / "local").iterdir())
     started = {int(line.split()[1]) for line in log.splitlines() if line.startswith("process ")}
     alive = [p for p in psutil.process_iter() if p.pid in started]
@@ -102,7 +104,15 @@ def test_bad_flags_are_refused_before_ray_starts(model):
         "--colocate": "do not share devices",
         "--tensor-model-parallel-size 2": "world size is 1",
         "--hidden-size 32": "contradicts",
-        "--num-layers 1": "Engines run all the layers",
+        "--num-layers 1": "as it is, with --num-layers 2",
+        "--rotary-base 100": "as it is, with --rotary-base 1000000",
+        "--moe-router-topk 3": "as it is, with --moe-router-topk 2",
+        "--moe-router-force-load-balancing": "Engines would route otherwise",
+        "--hidden-dropout=0.1": "must be 0 in RL",
+        "--moe-router-bias-update-rate 1e-3": "must be 0 in RL",
+        "--log-interval 100": "RL logs every rollout",
+        "--ref-load absent": "holds no checkpoint",
+        f"--save {model.parent}{options.RAYS_COPY}saved": "--working-dir",
         "--tokenizer-type NullTokenizer": "--hf-checkpoint's tokenizer",
         "--sglang-port 1": "Ray's placement",
         "--eval-prompt-data one": "takes pairs",
@@ -123,15 +133,17 @@ def test_pretraining_refuses_rl_flags():
 def on_pretend_devices(resource):
     """Ray counts devices that are declared to it, whether or not they exist."""
     from mindspeed_adapter import platforms
-    from mindspeed_adapter.rl.actors import Host, Rank
 
     name = next(name for name, each in cluster.RESOURCES.items() if each == resource)
     runtime = type("Runtime", (), {"device_count": staticmethod(lambda: 5)})
     platforms.current = lambda: type("Platform", (), {"name": name, "runtime": runtime})
     with cluster.connected(5):
         with pytest.raises(AdapterError, match=rf"needs 6 of Ray's {resource}.*have \[5\]"):
-            cluster.Placement([3, 3], resource)
-        place, held = cluster.Placement([3, 2], resource), job.Job.__new__(job.Job)
+            cluster.Placement([(3, None)] * 2, resource)
+        with pytest.raises(AdapterError, match=r"needs 2 .* labelled site=far have \[\]"):
+            cluster.Placement([(3, None), (2, "site=far")], resource)
+        here = f"ray.io/node-id={ray.get_runtime_context().get_node_id()}"
+        place, held = cluster.Placement([(3, None), (2, here)], resource), job.Job.__new__(job.Job)
         host = place.start(Host, 1, 2)
         engine = ray.get(host.whereabouts.remote(resource))[2]
         held.resource, held.ranks = resource, [place.start(Rank, 0, 1) for _ in range(3)]
@@ -172,7 +184,7 @@ PLAN = [*itertools.product(("nccl", "disk"), parts.ENCODINGS), *(("disk", f) for
 
 def follow_the_plan(shared):
     """Each rollout's sync takes the next transport, and its encoding or its fault."""
-    sync, wait_for = job.Job.sync, job.wait_for
+    sync, wait_for, job.LAG = job.Job.sync, job.wait_for, 1
 
     def planned(self, version):
         transport, event = PLAN[max(version - 1, 0)]
@@ -238,11 +250,12 @@ def test_engines_hold_the_trainers_bits_through_every_transport_fault_and_resume
     assert sum('"--nnodes", "2", "--node-rank", "1"' in each for each in launches) == 2
     assert all('"--attn-dp-size", "2"' in each and "dp-attention" not in each for each in launches)
 
-    # Resumed two rollouts back, it repeats them bit for bit.
-    step = len(PLAN) - 2
-    again = train_rl([*flags, *words(f"--ckpt-step {step} --save", [tmp_path / "again"])])
+    # Resumed three rollouts back and for another length, it repeats two of them bit for bit.
+    step = len(PLAN) - 3
+    resuming = words(f"--ckpt-step {step} --num-rollout {step + 2} --save", [tmp_path / "again"])
+    again = train_rl([*flags, *resuming])
     assert "is not what it builds on" in again
-    for ours, theirs in zip(loads(tmp_path)[len(wanted) + 1 :], wanted[step:], strict=True):
+    for ours, theirs in zip(loads(tmp_path)[len(wanted) + 1 :], wanted[step:-1], strict=True):
         assert_same_bits(ours, theirs)
     for done, found in logged(again).items():
         assert [found[x] for x in ("reward", "kl")] == [figures[done][x] for x in ("reward", "kl")]

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 from tests.hf.models import command
 from tests.rl.jobs import assert_same_bits, loads, stand_in_for_sglang
 from tests.support.ranks import free_port, kill_tree
-from tests.support.rl import glm, logged, write_task
+from tests.support.rl import glm, learn, logged, write_task
 from tests.support.training import ROOT, words
 
 pytestmark = pytest.mark.recipe
@@ -54,16 +55,18 @@ def test_the_recipe_syncs_bit_for_bit_from_tp2_pp2_ep2(ray_head, tmp_path):
     assert command("import-hf", model, tmp_path / "reference") == 0
     variables = {
         "SMALL": 1,
-        "HF_DIR": model,
-        "TORCH_DIST_DIR": tmp_path / "reference",
+        "HF_DIR": "model",  # Ray's workers start in another folder than the script.
+        "TORCH_DIST_DIR": "reference",
+        "SGLANG_EXPORTED": "by-the-script",
         "PROMPTS": write_task(tmp_path / "task.jsonl"),
         "EVAL": write_task(tmp_path / "eval.jsonl", 40),
         "DELTA_DIR": tmp_path / "deltas",
     }
     submit = words(
-        [RAY, "job", "submit", "--", "env", *(f"{name}={x}" for name, x in variables.items())],
+        [RAY, "job", "submit", "--", "env", "--chdir", tmp_path],
+        [f"{name}={x}" for name, x in variables.items()],
         [ROOT / "examples/glm-rl.sh", "--rollout-engine", "sglang"],
-        ["--save", tmp_path / "saved", "--save-interval", 1],
+        "--save saved --save-interval 1",
     )
     done = subprocess.run(submit, env=ray_head, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
@@ -83,3 +86,9 @@ def test_the_recipe_syncs_bit_for_bit_from_tp2_pp2_ep2(ray_head, tmp_path):
         assert_same_bits(held, load_file(tmp_path / f"{step}/model.safetensors"))
     (launch,) = (tmp_path / "seen").glob("*.json")
     assert '"--speculative-algorithm", "EAGLE"' in launch.read_text()
+    assert "by-the-script" in launch.read_text()
+
+
+def test_reward_rises(tmp_path):
+    rewards = [figures["reward"] for figures in logged(learn(tmp_path)).values()]
+    assert fmean(rewards[:5]) < 0.05 < 0.5 < fmean(rewards[-5:])

@@ -235,3 +235,11 @@ def test_updates_stored_in_format_1_open(tmp_path):
         weights[[version, 100 + 7 * version]] = -1.5
         held.apply([STORED / f"{version}.delta"], version)
         assert torch.equal(load_file(held.folder / "model.safetensors")["w"], weights)
+
+
+def test_a_tensor_in_two_files_is_refused_before_any_copy(tmp_path):
+    for name in ("model", "model-old"):
+        save_file({"twice": torch.zeros(1)}, tmp_path / f"{name}.safetensors")
+    with pytest.raises(AdapterError, match="twice in both"):
+        Receiver(tmp_path, tmp_path / "local")
+    assert not (tmp_path / "local").exists()

@@ -212,7 +212,7 @@ def one_rollout(flags, samples):
 )
 def test_a_rollout_from_the_engine_trains_as_torch_does(tmp_path, ranks, layout):
     """Two steps against one set of old log-probabilities, and a reference that is not the start."""
-    shape = {"num_hidden_layers": 4, "tie_word_embeddings": True}
+    shape = {"num_hidden_layers": 4, "tie_word_embeddings": True, "attention_dropout": 0.5}
     model, other = glm(tmp_path / "model", **shape), glm(tmp_path / "other", std=0.12, **shape)
     assert command("import-hf", model, tmp_path / "start") == 0
     assert command("import-hf", other, tmp_path / "reference") == 0

@@ -87,7 +87,6 @@ def rl_flags(model, ranks, *flags):
         "--input-key prompt --label-key label --apply-chat-template --rm-type math",
         "--rollout-num-gpus 1 --num-rollout 2 --rollout-batch-size 4 --n-samples-per-prompt 2",
         "--rollout-max-response-len 6 --lr 1e-3 --lr-decay-style constant --no-one-logger",
-        "--moe-router-bias-update-rate 0 --moe-aux-loss-coeff 0",
         *flags,
     )
 
@@ -103,7 +102,7 @@ def learn(folder, *flags):
         variables | {"EVAL": write_task(folder / "eval.jsonl", 7), "RAY_ADDRESS": "local"},
         "--actor-num-gpus-per-node 1 --tensor-model-parallel-size 1",
         "--pipeline-model-parallel-size 1 --expert-model-parallel-size 1",
-        "--num-rollout 60 --rollout-batch-size 32 --lr 1e-3 --max-tokens-per-gpu 1024",
+        "--num-rollout 40 --rollout-batch-size 32 --lr 3e-3 --max-tokens-per-gpu 1024",
         *flags,
     )
 

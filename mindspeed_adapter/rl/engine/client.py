@@ -37,8 +37,12 @@ class Client:
             trust_env=False,  # A proxy for downloads must not carry the cluster's traffic.
         )
 
-    def generate(self, prompt: list[int], version: int, **sampling: Any) -> Reply:
-        """A response from the weights of `version`, and from no others."""
+    def generate(self, prompt: list[int], version: int, queue: int = 1, **sampling: Any) -> Reply:
+        """A response from the weights of `version`, and from no others.
+
+        It may have to wait its turn among `queue` requests, each of which gets the time-out.
+        """
+        patience = httpx.Timeout(self.timeout * queue, connect=CONNECT)
         sampling |= {
             "top_k": -1,
             "skip_special_tokens": False,
@@ -47,7 +51,7 @@ class Client:
         }
         request = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         for _ in range(ATTEMPTS):
-            found = self._call("POST", "/generate", json=request).json()
+            found = self._call("POST", "/generate", json=request, timeout=patience).json()
             info = found["meta_info"]
             if (reason := info["finish_reason"]["type"]) == "abort":
                 continue

@@ -1,5 +1,7 @@
 """From `--sglang-X` flags to SGLang's command line."""
 
+from packaging.version import Version
+
 from mindspeed_adapter.errors import AdapterError, raise_problems
 
 PREFIX = "--sglang-"
@@ -23,6 +25,7 @@ REMOVED: dict[str, Options] = {
     "triton-attention-reduce-in-fp32": {},
 }
 ON_NPU: Options = {"device": ["npu"], "attention-backend": ["ascend"]}
+SAMPLES = Version("0.5.23")  # The oldest that we read whose speculative decoding does, on an NPU.
 
 
 def split_options(words: list[str]) -> tuple[list[str], Options]:
@@ -46,7 +49,12 @@ def split_options(words: list[str]) -> tuple[list[str], Options]:
 def command_line(options: Options, release: str, platform: str) -> list[str]:
     """`release` is the installed SGLang's."""
     options = (ON_NPU if platform == "npu" else {}) | options
-    if not release.startswith("0."):
+    if platform == "npu" and "speculative-algorithm" in options and Version(release) < SAMPLES:
+        raise AdapterError(
+            f"SGLang {release} may decode greedily on an NPU when it speculates, and then no "
+            f"sample has an advantage. Install {SAMPLES} or newer, or drop {PREFIX}speculative-*."
+        )
+    if Version(release).major:
         for name in REMOVED.keys() & options.keys():
             del options[name]
             options = REMOVED[name] | options

@@ -45,20 +45,24 @@ class Receiver:
         files = [path for path in Path(source).glob("*") if path.is_file()]
         if not any(path.suffix == ".safetensors" for path in files):
             raise AdapterError(f"{source} has no safetensors files. Save the model in that format.")
+        self._places: dict[str, Place] = {}
         try:
+            for path in files:
+                if path.suffix == ".safetensors":
+                    self._index(path)
             self.folder.mkdir(parents=True)
+            size = sum(path.stat().st_size for path in files)
+            if size > (free := shutil.disk_usage(self.folder).free):
+                raise OSError(f"it needs {size:,} bytes, and {free:,} are free")
             for path in files:
                 shutil.copyfile(path, self.folder / path.name)
         except OSError as error:
             raise AdapterError(f"Cannot copy {source} to {folder}: {error}.") from error
-        self._places: dict[str, Place] = {}
-        for path in self.folder.glob("*.safetensors"):
-            self._index(path)
 
     def apply(self, parts: Iterable[str | PathLike], version: int) -> dict[int, str]:
         """Bring the folder to `version`, from the files of all that update's parts, in any order.
 
-        Returns each sender's receipt. An update that is refused changes nothing.
+        Returns each sender's receipt. An update that fails its checks changes nothing.
         """
         paths = [Path(part) for part in parts]
         with ThreadPoolExecutor(self._workers) as threads:
@@ -86,10 +90,15 @@ class Receiver:
             entries = json.loads(file.read(size))
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
+            if name in self._places:  # An engine might load the one that is not patched.
+                raise AdapterError(
+                    f"{path.parent} has {name} in both {self._places[name].path.name} and "
+                    f"{path.name}. Remove the files that are left over."
+                )
             start, stop = entry["data_offsets"]
             width = (stop - start) // max(math.prod(entry["shape"]), 1)
             self._places[name] = Place(
-                path, 8 + size + start, width, entry["dtype"], entry["shape"]
+                self.folder / path.name, 8 + size + start, width, entry["dtype"], entry["shape"]
             )
 
     def _mapped(self, span: Span, writable: bool = False) -> numpy.ndarray:
