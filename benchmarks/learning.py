@@ -9,5 +9,5 @@ from tests.support.rl import learn, logged
 
 def measure() -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        rollouts = logged(learn(Path(folder)))
+        rollouts = logged(learn(Path(folder), 100))
     return [{"rollout": done, "reward": figures["reward"]} for done, figures in rollouts.items()]

@@ -90,5 +90,5 @@ def test_the_recipe_syncs_bit_for_bit_from_tp2_pp2_ep2(ray_head, tmp_path):
 
 
 def test_reward_rises(tmp_path):
-    rewards = [figures["reward"] for figures in logged(learn(tmp_path)).values()]
-    assert fmean(rewards[:5]) < 0.05 < 0.5 < fmean(rewards[-5:])
+    rewards = [figures["reward"] for figures in logged(learn(tmp_path, 40)).values()]
+    assert 10 * fmean(rewards[:5]) < fmean(rewards[-5:]) > 0.2

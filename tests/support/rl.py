@@ -91,7 +91,7 @@ def rl_flags(model, ranks, *flags):
     )
 
 
-def learn(folder, *flags):
+def learn(folder, rollouts):
     """The recipe from random weights, on one training rank and at a learning rate to suit."""
     model = glm(folder / "model", torch.bfloat16, std=0.05)
     assert cli.main(words("import-hf", [model, folder / "reference"])) == 0
@@ -102,8 +102,7 @@ def learn(folder, *flags):
         variables | {"EVAL": write_task(folder / "eval.jsonl", 7), "RAY_ADDRESS": "local"},
         "--actor-num-gpus-per-node 1 --tensor-model-parallel-size 1",
         "--pipeline-model-parallel-size 1 --expert-model-parallel-size 1",
-        "--num-rollout 40 --rollout-batch-size 32 --lr 3e-3 --max-tokens-per-gpu 1024",
-        *flags,
+        f"--num-rollout {rollouts} --rollout-batch-size 32 --lr 1e-3 --max-tokens-per-gpu 1024",
     )
 
 
