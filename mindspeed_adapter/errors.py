@@ -15,3 +15,9 @@ def raise_problems(problems: list[str]) -> None:
         raise AdapterError("".join([f"{len(problems)} problems:", *(f"\n- {p}" for p in problems)]))
     if problems:
         raise AdapterError(problems[0])
+
+
+def require_version(record: dict, version: int) -> None:
+    """Refuse a record among a checkpoint's arguments that is in another format. It may be empty."""
+    if record and record["version"] != version:
+        raise AdapterError("A newer mindspeed_adapter wrote this checkpoint. Upgrade to read it.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import (
     FEATURES,
     Config,
@@ -41,7 +42,7 @@ def evaluate_only_at_the_end(args: argparse.Namespace) -> None:
 def check_sizes(args: argparse.Namespace) -> Iterator[str]:
     for dest in POSITIVE:
         if (value := getattr(args, dest)) is not None and value < 1:
-            yield f"--{dest.replace('_', '-')} is {value}. It must be at least 1."
+            yield f"{flag_of(dest)} is {value}. It must be at least 1."
 
 
 @feature.wrap(

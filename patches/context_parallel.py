@@ -5,11 +5,13 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import nearest_multiples
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+from mindspeed_adapter.patches.layout import CP
 
 feature = Feature("context-parallel")
 
-ALGO, DEGREE, CP = "--context-parallel-algo", "--ulysses-degree-in-cp", "--context-parallel-size"
+ALGO, DEGREE = "--context-parallel-algo", "--ulysses-degree-in-cp"
 MAMBA_ALGO = "mamba_cp_algo"
 # MindSpeed's names, and upstream's `cp_comm_type` for each.
 ALGORITHMS = {
@@ -21,10 +23,7 @@ ALGORITHMS = {
 }
 MASK_TYPES = ("causal", "general")
 ADAPTIVE = "It schedules an S x S mask, and the adapter builds none."
-REFUSED = {
-    "adaptive_cp_algo": ADAPTIVE,
-    "hybrid_adaptive_cp_algo": ADAPTIVE,
-}
+REFUSED = dict.fromkeys(("adaptive_cp_algo", "hybrid_adaptive_cp_algo"), ADAPTIVE)
 
 feature.flag(
     ALGO,
@@ -90,7 +89,7 @@ def check_length(args: Namespace) -> Iterator[str]:
         parts = f"2 x {cp} chunks" + (f" and {cp} x {tp} slices" if step > 2 * cp else "")
         yield (
             f"--seq-length {args.seq_length} does not divide into the {parts} that {CP} {cp} "
-            f"needs. Use {_nearest(args.seq_length, step)}."
+            f"needs. Use {nearest_multiples(args.seq_length, step)}."
         )
 
 
@@ -141,14 +140,9 @@ def check_degree(config: Any, degree: int) -> Iterator[str]:
         other = f"{ALGO} hybrid_cp_algo with {choices}"
         yield (
             f"--num-attention-heads {heads} does not divide among {degree} Ulysses ranks x {tp} "
-            f"tensor-parallel ranks. Use {_nearest(heads, degree * tp)} heads, or "
+            f"tensor-parallel ranks. Use {nearest_multiples(heads, degree * tp)} heads, or "
             f"{'fewer ranks' if config.context_parallel_algo == MAMBA_ALGO else other}."
         )
-
-
-def _nearest(value: int, step: int) -> str:
-    below = value - value % step
-    return f"{below} or {below + step}" if below else str(step)
 
 
 @feature.wrap(

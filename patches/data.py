@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("data")
@@ -136,7 +137,7 @@ def skip_split_without_documents(
 )
 def skip_empty_evaluation(original: Callable, *args: Any, **kwargs: Any) -> Any:
     import torch
-    from megatron.training import get_args, print_rank_0
+    from megatron.training import get_args
 
     settings = get_args()
     # Virtual stages call this in turn, and only the first has rank 0's data.
@@ -152,7 +153,7 @@ def skip_empty_evaluation(original: Callable, *args: Any, **kwargs: Any) -> Any:
         settings.do_valid = found.item()
         for name, runs in (("validation", settings.do_valid), ("test", settings.do_test)):
             if not runs:
-                print_rank_0(f"mindspeed_adapter: the {name} split is empty, so it is skipped.")
+                say(f"the {name} split is empty, so it is skipped.")
         if not settings.do_valid:
             settings.full_validation = False
     return loaders

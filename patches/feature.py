@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.messages import dest_of
 from mindspeed_adapter.patching.patch import Condition, Kind, Moment, Patch
 
 Status = Literal["implemented", "alias", "no-effect", "refused"]
@@ -40,13 +41,17 @@ class Flag:
 
     @property
     def dest(self) -> str:
-        return (self.parsing or {}).get("dest", self.name[2:].replace("-", "_"))
+        return (self.parsing or {}).get("dest", dest_of(self.name))
 
     @property
     def default(self) -> Any:
         parsing = self.parsing or {}
         implied = {"store_true": False, "store_false": True}.get(parsing.get("action", ""))
         return parsing.get("default", implied)
+
+    def is_set(self, args: Namespace) -> bool:
+        """Whether one of the adapter's flags has another value than its default."""
+        return getattr(args, self.dest, self.default) != self.default
 
 
 @dataclass(eq=False)
@@ -132,8 +137,7 @@ def refusals(args: Namespace) -> list[str]:
     """Every refused flag of a launch, with those that share a reason together."""
     by_note: dict[str, list[str]] = {}
     for flag in all_flags():
-        is_ours = flag.status == "refused" and flag.parsing is not None
-        if is_ours and getattr(args, flag.dest, flag.default) != flag.default:
+        if flag.status == "refused" and flag.parsing is not None and flag.is_set(args):
             by_note.setdefault(flag.note, []).append(flag.name)
     ours = [
         f"{', '.join(names)} {'are' if names[1:] else 'is'} not supported here. {note}"

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import Feature, beside_refusals, refusals
 from mindspeed_adapter.patching.swap import swapped
 
@@ -53,7 +54,7 @@ def check_flags(args: Namespace) -> Iterator[str]:
         )
     for dest in ("model_type_hf", "mg_save_dir"):
         if getattr(args, dest) and not args.hf_model:
-            yield f"--{dest.replace('_', '-')} needs --enable-hf2mg-convert or --hf-model."
+            yield f"{flag_of(dest)} needs --enable-hf2mg-convert or --hf-model."
     # Megatron would find no checkpoint there, and train from random weights.
     names = {path.name for path in Path(args.load).glob("*")} if args.load else set()
     if ".partial" in names and "latest_checkpointed_iteration.txt" not in names:

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import flag_of, nearest_multiples
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("layout")
@@ -40,10 +41,7 @@ def check_layout(args: Namespace) -> Iterator[str]:
         return
     replica = tp * pp * cp
     if args.world_size % replica:
-        yield (
-            f"{TP} {tp} x {PP} {pp} x {CP} {cp} needs a multiple of {replica} ranks, but the "
-            f"world size is {args.world_size}. Launch more ranks, or lower those sizes."
-        )
+        yield _wrong_world_size(args, f"{TP} {tp} x {PP} {pp} x {CP} {cp}", replica)
     elif args.micro_batch_size and not args.decrease_batch_size_if_needed:
         dp = args.world_size // replica
         by = f"--micro-batch-size {args.micro_batch_size} x {dp} data-parallel ranks"
@@ -88,10 +86,7 @@ def check_expert_layout(args: Namespace) -> Iterator[str]:
     by_etp = f"{ETP} {etp}" if etp else f"{ETP} {tp} (by default, {TP})"
     etp = etp or tp
     if args.world_size % (replica := ep * etp * pp):
-        yield (
-            f"{EP} {ep} x {by_etp} x {PP} {pp} needs a multiple of {replica} ranks, but the "
-            f"world size is {args.world_size}. Launch more ranks, or lower those sizes."
-        )
+        yield _wrong_world_size(args, f"{EP} {ep} x {by_etp} x {PP} {pp}", replica)
     yield from _divides(args, "num_experts", ep, f"{EP} {ep}")
     width = "moe_ffn_hidden_size" if args.moe_ffn_hidden_size else "ffn_hidden_size"
     yield from _divides(args, width, etp, by_etp)
@@ -100,14 +95,19 @@ def check_expert_layout(args: Namespace) -> Iterator[str]:
         yield f"Experts train under {TP} {tp} only with --sequence-parallel. Add it."
 
 
+def _wrong_world_size(args: Namespace, sizes: str, replica: int) -> str:
+    return (
+        f"{sizes} needs a multiple of {replica} ranks, but the world size is {args.world_size}. "
+        "Launch more ranks, or lower those sizes."
+    )
+
+
 def _divides(args: Namespace, name: str, divisor: int, by: str) -> Iterator[str]:
     value = getattr(args, name)
     if value and value % divisor:
-        below = value - value % divisor
-        nearest = f"{below} or {below + divisor}" if below else divisor
         yield (
-            f"--{name.replace('_', '-')} {value} is not a multiple of {by}. "
-            f"Use {nearest}, or change the layout."
+            f"{flag_of(name)} {value} is not a multiple of {by}. "
+            f"Use {nearest_multiples(value, divisor)}, or change the layout."
         )
 
 

@@ -42,7 +42,7 @@ feature.flag(
 def check_flags(args: Namespace) -> Iterator[str]:
     if not args.lora_target_modules:
         for flag in feature.flags:
-            if getattr(args, flag.dest) != flag.default:
+            if flag.is_set(args):
                 yield f"{flag.name} would have no effect. Add --lora-target-modules, or remove it."
     elif not (args.hf_model or args.load or args.pretrained_checkpoint):
         yield "LoRA would freeze random weights. Give it the base model, as --hf-model or --load."

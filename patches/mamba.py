@@ -7,6 +7,7 @@ from itertools import batched
 from typing import Any
 
 from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.context_parallel import ALGO, MAMBA_ALGO, check_degree
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 from mindspeed_adapter.patches.layout import MAMBA_SPEC, TP
@@ -149,8 +150,9 @@ def _check_stack(s: Any, pattern: str) -> Iterator[str]:
     elif cp > 1 and "*" in pattern and s.num_attention_heads:
         yield from check_degree(s, cp)
     sizes = ("chunk_size", "d_conv", "expand", "head_dim", "num_groups", "num_heads", "state_dim")
-    small = [x for x in sizes if (value := getattr(s, f"mamba_{x}")) is not None and value < 1]
-    yield from (f"--mamba-{name.replace('_', '-')} must be at least 1." for name in small)
+    dests = (f"mamba_{size}" for size in sizes)
+    small = [dest for dest in dests if (value := getattr(s, dest)) is not None and value < 1]
+    yield from (f"{flag_of(dest)} must be at least 1." for dest in small)
     if small or not s.hidden_size or "M" not in pattern:
         return
     groups, inner = s.mamba_num_groups, (s.mamba_expand or 2) * s.hidden_size

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.data.options import RAW_FLAGS, positive
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("tuning")
@@ -105,7 +106,7 @@ def check_flags(args: Namespace) -> Iterator[str]:
     if not args.is_instruction_dataset:
         for dest in FOR_INSTRUCTIONS:
             if getattr(args, dest):
-                yield f"--{dest.replace('_', '-')} needs instruction data, and --stage sft."
+                yield f"{flag_of(dest)} needs instruction data, and --stage sft."
         return
     if args.has_text_too:
         yield "A data path holds plain text, and the run is on instructions. Use one kind."

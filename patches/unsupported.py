@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import dest_of, flag_of
 from mindspeed_adapter.patches.feature import OFF_CUDA, WITHOUT_TE, Feature
 from mindspeed_adapter.patching.patch import Condition
 
@@ -44,7 +45,7 @@ class Refusal:
 
     @property
     def field(self) -> str:
-        return self.dest or self.flag.split()[0][2:].replace("-", "_")
+        return self.dest or dest_of(self.flag.split()[0])
 
     @property
     def note(self) -> str:
@@ -129,7 +130,7 @@ def refuse(settings: Any) -> Iterator[str]:
 
 
 for _dest in WEIGHT_SHARDS:
-    _name = f"--{_dest.replace('_', '-')} above the TP size"
+    _name = f"{flag_of(_dest)} above the TP size"
     feature.flag(_name, f"{NEEDS_TE} Remove the flag.", status="refused")
 feature.flag("--yaml-cfg", NO_YAML, status="refused")
 
@@ -139,7 +140,7 @@ def refuse_extra_weight_shards(args: Any) -> Iterator[str]:
     for dest, size in WEIGHT_SHARDS.items():
         ranks = getattr(args, size) or args.tensor_model_parallel_size
         if (getattr(args, dest) or 0) > ranks > 0 and WITHOUT_TE.holds():
-            yield f"--{dest.replace('_', '-')} is above the TP size. {NEEDS_TE} Remove the flag."
+            yield f"{flag_of(dest)} is above the TP size. {NEEDS_TE} Remove the flag."
 
 
 @feature.replace(

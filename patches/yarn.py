@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import dest_of, say
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("yarn")
@@ -21,7 +22,7 @@ SYNONYMS: dict[str, tuple[str, type, str | None]] = {
     "--rope-scaling-mscale": ("--mscale", float, None),
     "--rope-scaling-mscale-all-dim": ("--mscale-all-dim", float, None),
 }
-DESTS = {name: upstream[2:].replace("-", "_") for name, (upstream, _, _) in SYNONYMS.items()}
+DESTS = {name: dest_of(upstream) for name, (upstream, _, _) in SYNONYMS.items()}
 DEFAULTS = {"mscale": 1.0, "mscale_all_dim": 0.0}
 
 for _name, (_upstream, _type, _field) in SYNONYMS.items():
@@ -70,11 +71,12 @@ def _stretch_to_the_maximum(args: Namespace) -> None:
         return
     given, ratio = args.rotary_scaling_factor, args.max_position_embeddings / original
     args.rotary_scaling_factor = ratio
-    if given not in (1, ratio) and args.rank == 0:
-        print(
-            f"mindspeed_adapter: YaRN's factor is {ratio:g}, not {given:g}. As in MindSpeed, it is "
+    if given not in (1, ratio):
+        say(
+            f"YaRN's factor is {ratio:g}, not {given:g}. As in MindSpeed, it is "
             "--max-position-embeddings over --rope-scaling-original-max-position-embeddings. To "
-            "choose it, use --position-embedding-type yarn --rotary-scaling-factor instead."
+            "choose it, use --position-embedding-type yarn --rotary-scaling-factor instead.",
+            args.rank,
         )
 
 

@@ -24,6 +24,9 @@ MOVED = {
     r"\.(lora_[AB])\.default\.weight$": r".\1",
 }
 
+# Of the argument `lora_base`, by which an export finds a LoRA run's frozen weights.
+LORA_BASE_VERSION = 1
+
 
 def local_name(key: str) -> str:
     """The name of a checkpoint's tensor in Megatron's local layers, and so in ours."""

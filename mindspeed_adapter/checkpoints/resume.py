@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from megatron.core import mpu, tensor_parallel
 from megatron.core.optimizer import DistributedOptimizer
-from megatron.training import print_rank_0
 
 from mindspeed_adapter.checkpoints.experts import is_grouped
 from mindspeed_adapter.checkpoints.latent import has_fused_latents
@@ -15,6 +14,7 @@ from mindspeed_adapter.checkpoints.names import CONVOLUTION, local_name
 from mindspeed_adapter.checkpoints.pickles import require_whole
 from mindspeed_adapter.checkpoints.weights import CHUNK
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.messages import say
 
 WEIGHTS_ONLY = "Pass --no-load-optim to load the weights alone."
 RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
@@ -121,7 +121,7 @@ def fit_random_state(state: dict[str, Any]) -> None:
         stored["cuda_rng_state"] = own
         stored["rng_tracker_states"] = tensor_parallel.get_cuda_rng_tracker().get_states()
     if foreign:
-        print_rank_0(
-            "mindspeed_adapter: the checkpoint's random state is another platform's, so dropout "
+        say(
+            "the checkpoint's random state is another platform's, so dropout "
             "starts again from --seed."
         )

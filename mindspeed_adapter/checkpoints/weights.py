@@ -9,7 +9,7 @@ import torch
 from megatron.core import mpu
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.training import global_vars, print_rank_0
+from megatron.training import global_vars
 
 from mindspeed_adapter.checkpoints.experts import STACKED, ungrouped
 from mindspeed_adapter.checkpoints.extended import check_stacks
@@ -18,6 +18,7 @@ from mindspeed_adapter.checkpoints.locate import read_index
 from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import say
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 CHUNK = re.compile(r"model\d*")
@@ -103,8 +104,8 @@ def check_shards(sharded: dict[str, Any], folder: str, strict: bool, allow_unuse
         _compare(folder, have, want, allow_unused)
     tokens = getattr(global_vars._GLOBAL_TOKENIZER, "vocab_size", 0)
     if (rows := have.get(EMBEDDING, (tokens,))[0]) < tokens:
-        print_rank_0(
-            f"mindspeed_adapter: the tokenizer has {tokens} tokens and the embedding in {folder} "
+        say(
+            f"the tokenizer has {tokens} tokens and the embedding in {folder} "
             f"has {rows} rows. The other tokens start at zero."
         )
 
@@ -112,7 +113,7 @@ def check_shards(sharded: dict[str, Any], folder: str, strict: bool, allow_unuse
 def _compare(source: str, have: Shapes, want: Shapes, allow_unused: bool) -> None:
     unused = have.keys() - want.keys()
     if unused and allow_unused:
-        print_rank_0(f"mindspeed_adapter: these weights in {source} are unused: {_few(unused)}.")
+        say(f"these weights in {source} are unused: {_few(unused)}.")
         unused = set()
     misshapen = [
         f"{key} is {have[key]} and the model's is {shape}"

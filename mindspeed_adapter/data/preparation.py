@@ -18,6 +18,7 @@ from mindspeed_adapter.data.record import INSTRUCTION_ONLY, note
 from mindspeed_adapter.data.rows import ReadOptions, Row, read_rows
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import flag_of
 
 
 class Preparation:
@@ -34,7 +35,7 @@ class Preparation:
         if self.is_text:
             self.outputs = [f"{prefix}_{column}_document" for column in self.columns]
             if given := [name for name in INSTRUCTION_ONLY if getattr(args, name) is not None]:
-                flag = f"--{given[0].replace('_', '-')}"
+                flag = flag_of(given[0])
                 raise AdapterError(f"{flag} is for instruction data, and {source} is plain text.")
 
     def _handler_by_columns(self) -> str:

@@ -17,6 +17,7 @@ from mindspeed_adapter.data.options import RAW_FLAGS
 from mindspeed_adapter.data.prompts import PROMPT_TYPES
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import dest_of, flag_of
 
 RECORD_VERSION = 1
 INSTRUCTION_ONLY = ("map_keys", "prompt_type", "enable_thinking")
@@ -48,7 +49,7 @@ def _sizes(outputs: list[str]) -> list[list[int]]:
 def fingerprint(
     paths: list[Path], tokenizer: Any, args: Namespace, length: int | None
 ) -> dict[str, Any]:
-    dests = [flag[2:].replace("-", "_") for flag in RAW_FLAGS if flag != "--workers"]
+    dests = [dest_of(flag) for flag in RAW_FLAGS if flag != "--workers"]
     dests += [dest for dest in vars(args) if dest.startswith("tokenizer_") and "special" in dest]
     if args.tokenizer_type in HUGGING_FACE:
         inner = tokenizer._tokenizer.tokenizer
@@ -71,7 +72,7 @@ def fingerprint(
 
 def check_prepared(prefix: str, args: Namespace) -> None:
     """Instruction data that was prepared ahead must suit the run, as far as its record tells."""
-    dests = {flag: flag[2:].replace("-", "_") for flag in RAW_FLAGS}
+    dests = {flag: dest_of(flag) for flag in RAW_FLAGS}
     given = {f: d for f, d in dests.items() if getattr(args, d) != _default(f)}
     try:
         made_from = json.loads(path_of(prefix).read_bytes())["made_from"]
@@ -81,9 +82,7 @@ def check_prepared(prefix: str, args: Namespace) -> None:
         return
     flags = made_from["flags"]
     checked = (name for name in (*INSTRUCTION_ONLY, "max_samples") if name in given.values())
-    other = [
-        f"--{name.replace('_', '-')}" for name in checked if flags[name] != getattr(args, name)
-    ]
+    other = [flag_of(name) for name in checked if flags[name] != getattr(args, name)]
     if made_from["vocabulary"] != _vocabulary(load_tokenizer(args), args):
         other.append("tokenizer")
     if other:

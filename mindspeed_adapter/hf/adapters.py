@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION
+from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
 from mindspeed_adapter.hf.table import Shape, Weight
@@ -41,12 +42,9 @@ class Merged:
         """`home` is the Hugging Face model that the run started from, if any."""
         self.stored, self.settings, self.arguments = stored, settings, stored.arguments
         self.home, self.rank = home, settings.lora_r
-        record = self.arguments.get("lora_base") or {"version": 1, "checkpoint": None}
-        if record["version"] != 1:
-            raise AdapterError(
-                "A newer mindspeed_adapter wrote this checkpoint. Upgrade to read it."
-            )
-        self.base_checkpoint: str | None = record["checkpoint"]
+        record = self.arguments.get("lora_base") or {}
+        require_version(record, LORA_BASE_VERSION)
+        self.base_checkpoint: str | None = record["checkpoint"] if record else None
         self.base: Any = stored
 
     def find_base(self, is_named: bool) -> None:

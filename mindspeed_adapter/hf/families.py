@@ -5,7 +5,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf import deepseek, fp8, llama, mamba, moe
 from mindspeed_adapter.hf.options import require
 from mindspeed_adapter.hf.settings import differences, spell
@@ -22,8 +22,7 @@ ORIGIN_VERSION = 1
 def read_origin(arguments: dict[str, Any]) -> dict[str, Any]:
     """What a checkpoint's arguments remember of the model that its run started from, if any."""
     origin = arguments.get("hf_origin") or {}
-    if origin and origin["version"] != ORIGIN_VERSION:
-        raise AdapterError("A newer mindspeed_adapter wrote this checkpoint. Upgrade to read it.")
+    require_version(origin, ORIGIN_VERSION)
     return origin
 
 

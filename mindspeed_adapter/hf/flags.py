@@ -19,6 +19,7 @@ from mindspeed_adapter.hf.options import LLAMA3_SCALING
 from mindspeed_adapter.hf.settings import describe, differences, spell
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.tokenizer import has_tokenizer
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patching.swap import swapped
 
 # The weights still mean the same when a flag changes one of these.
@@ -72,7 +73,7 @@ def adopt_model(args: Namespace, needs_weights: bool = True) -> None:
     _check_agreement(run, source, overridden)
     for dest in sorted(set(overridden) - set(DEFAULTS)):
         theirs = spell(dest, own[dest])
-        say(args, f"{spell(dest, getattr(run, dest))} overrides the model's own ({theirs}).")
+        say(f"{spell(dest, getattr(run, dest))} overrides the model's own ({theirs}).", args.rank)
     _adopt_tokenizer(args, source)
 
     needs_weights &= not (checkpoint_exists(args.load) or args.pretrained_checkpoint)
@@ -88,8 +89,8 @@ def adopt_model(args: Namespace, needs_weights: bool = True) -> None:
             raise AdapterError(f"{cause} {error}") from error
     args.hf_origin = source.origin()
     args.hf_model = str(source.folder)  # The Hub is asked once, so its commit cannot change.
-    if args.hf_origin["dtype"] not in ("float32", None) and not (args.bf16 or args.fp16):
-        say(args, f"the model is {args.hf_origin['dtype']}. Without --bf16, it trains in float32.")
+    if (dtype := args.hf_origin["dtype"]) not in ("float32", None) and not (args.bf16 or args.fp16):
+        say(f"the model is {dtype}. Without --bf16, it trains in float32.", args.rank)
 
 
 def adopt_checkpoint(args: Namespace, saved: Namespace) -> None:
@@ -116,11 +117,6 @@ def keep_cache(args: Namespace) -> None:
     if int(os.environ.get("LOCAL_RANK", 0) if is_per_node else args.rank) == 0:
         outcome = refresh_cache(Source(args.hf_model), Path(args.mg_save_dir), args)
         print(f"mindspeed_adapter: {outcome}", flush=True)
-
-
-def say(args: Namespace, text: str) -> None:
-    if args.rank == 0:
-        print(f"mindspeed_adapter: {text}", flush=True)
 
 
 def _fill(args: Namespace, settings: dict[str, Any]) -> list[str]:

@@ -16,10 +16,10 @@ from mindspeed_adapter.checkpoints.locate import locate
 from mindspeed_adapter.checkpoints.names import is_extra_state
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf.flags import say
 from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source, report
+from mindspeed_adapter.messages import say
 
 
 def has_checkpoint(args: Namespace, context: Any) -> bool:
@@ -33,7 +33,7 @@ def has_checkpoint(args: Namespace, context: Any) -> bool:
 def drop_finetune(args: Namespace) -> None:
     """It would take a run that resumes back to step 0, to save over its own checkpoints."""
     if args.finetune and args.load and args.save and realpath(args.load) == realpath(args.save):
-        say(args, f"--finetune applied to the first launch. This one resumes from {args.load}.")
+        say(f"--finetune applied to the first launch. This one resumes from {args.load}.")
         args.finetune = False
 
 
@@ -53,11 +53,11 @@ def load_weights(chunks: list, args: Namespace) -> None:
             if weight.name not in loaded
         ]
     )
-    say(args, f"loaded the weights of {args.hf_model}.")
+    say(f"loaded the weights of {args.hf_model}.")
     for text in notices(source, args):
-        say(args, text)
+        say(text)
     if padding := args.padded_vocab_size - source.settings["vocab_size"]:
-        say(args, f"the vocabulary has {padding} more rows, of zeros, which join the softmax.")
+        say(f"the vocabulary has {padding} more rows, of zeros, which join the softmax.")
 
 
 class _Loader:

@@ -7,6 +7,7 @@ from mindspeed_adapter.checkpoints.slots import drop_noop_layers
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import mamba
 from mindspeed_adapter.hf.moe_settings import describe_experts, describe_latent_rope
+from mindspeed_adapter.messages import flag_of
 
 FLAG_NAMES = {
     "layernorm_epsilon": "--norm-epsilon",
@@ -63,7 +64,7 @@ def spell(dest: str, value: Any) -> str:
     """A setting, as the user would have typed it."""
     if dest == "add_bias_linear":
         return "no --disable-bias-linear" if value else "--disable-bias-linear"
-    flag = FLAG_NAMES.get(dest, f"--{dest.replace('_', '-')}")
+    flag = FLAG_NAMES.get(dest, flag_of(dest))
     if value is None or value is False:
         return f"no {flag}"
     return flag if value is True else f"{flag} {value}"

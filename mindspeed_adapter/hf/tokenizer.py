@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, SENTENCEPIECE, require_vocabulary
-from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf.families import plain_config
 from mindspeed_adapter.hf.files import read_json, write_json
 from mindspeed_adapter.hf.source import locate
@@ -104,8 +104,7 @@ def _token(tokenizer: Any, name: str) -> int | None:
 def find(arguments: dict[str, Any], homes: list[str], prefer_home: bool) -> Found:
     """The tokenizer that the run used or, failing that, the source model's."""
     noted = arguments.get("tokenizer_record") or {}
-    if noted and noted["version"] != RECORD_VERSION:
-        raise AdapterError("A newer mindspeed_adapter wrote this checkpoint. Upgrade to read it.")
+    require_version(noted, RECORD_VERSION)
     found = Found(home=next(filter(None, map(_folder, homes)), None), size=noted.get("size"))
     if noted:
         found.special_ids = {"bos_token_id": noted["bos"], "eos_token_id": noted["eod"]}

@@ -9,19 +9,17 @@ from typing import Any
 
 from megatron.core import dist_checkpointing
 from megatron.core.utils import unwrap_model
-from megatron.training import print_rank_0
 from megatron.training.checkpointing import get_checkpoint_name
 
 from mindspeed_adapter.checkpoints.folder import RELEASE
 from mindspeed_adapter.checkpoints.locate import locate, read_index
-from mindspeed_adapter.checkpoints.names import is_adapter
+from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION, is_adapter
 from mindspeed_adapter.checkpoints.pickles import load_rank_file
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.checkpoints.weights import CHUNK, EMBEDDING
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import flag_of, say
 from mindspeed_adapter.patching.swap import swapped
-
-BASE_VERSION = 1
 
 
 @dataclass
@@ -78,11 +76,12 @@ def load_base_and_adapters(load: Callable[[], Any], chunks: list, args: Namespac
 
     for dest in ("lora_r", "lora_alpha"):
         if (saved := getattr(last.saved, dest, None)) not in (None, getattr(args, dest)):
-            flag = f"--{dest.replace('_', '-')}"
-            raise AdapterError(f"{last.root} was trained with {flag} {saved:g}. Pass that.")
+            raise AdapterError(
+                f"{last.root} was trained with {flag_of(dest)} {saved:g}. Pass that."
+            )
     if last.has_base:
         args.lora_base = getattr(last.saved, "lora_base", None)
-        print_rank_0(f"mindspeed_adapter: {last.root} holds the frozen weights too. Loading both.")
+        say(f"{last.root} holds the frozen weights too. Loading both.")
     else:
         with swapped(args, ckpt_step=None):
             _load_base(load, chunks, args, None if has_own else main)
@@ -101,7 +100,7 @@ def _load_base(load: Callable[[], Any], chunks: list, args: Namespace, base: Sto
                 "or --pretrained-checkpoint."
             )
     # An export finds the frozen weights by this.
-    args.lora_base = {"version": BASE_VERSION, "checkpoint": base and base.folder}
+    args.lora_base = {"version": LORA_BASE_VERSION, "checkpoint": base and base.folder}
     with (
         swapped(args, load=base and base.root, finetune=True),
         only(chunks, base=True, adapters=bool(base and base.has_adapters)),
@@ -117,7 +116,7 @@ def _check_same_base(adapters: Stored, now: str | None) -> None:
     trained = f"{adapters.root} was trained over {then or 'the Hugging Face model'}"
     if then and not now:
         raise AdapterError(f"{trained}. Pass the folder above that as --pretrained-checkpoint.")
-    print_rank_0(f"mindspeed_adapter: {trained}, and is now loaded over {now}.")
+    say(f"{trained}, and is now loaded over {now}.")
 
 
 def _inspect(args: Namespace, root: str | None) -> Stored | None:

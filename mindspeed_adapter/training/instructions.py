@@ -10,10 +10,11 @@ from megatron.core.datasets.blended_megatron_dataset_config import (
     parse_and_normalize_split,
 )
 from megatron.core.datasets.utils import Split
-from megatron.training import get_args, print_rank_0
+from megatron.training import get_args
 
 from mindspeed_adapter.data.samples import Samples, Sequences
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.training.text import check_ids, own_part
 
@@ -46,7 +47,7 @@ def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list
                 counts += (
                     f". Its files have {cut:,} too long, of which {samples.dropped:,} are dropped"
                 )
-            print_rank_0(f"mindspeed_adapter: the {split.name} split has {counts}.")
+            say(f"the {split.name} split has {counts}.")
     return datasets
 
 

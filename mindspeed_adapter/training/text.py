@@ -21,6 +21,7 @@ from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.platforms.devices import default_device
 
 # Dataset settings whose flag has another name. The rest are copied by name.
@@ -50,7 +51,7 @@ def is_tuning(args: Namespace) -> bool:
 def check_launcher_flags(args: Namespace) -> None:
     """Refuse what this launcher cannot train on."""
     problems = [
-        f"--{name.replace('_', '-')} belongs to Megatron-LM's own pretrain_gpt.py. "
+        f"{flag_of(name)} belongs to Megatron-LM's own pretrain_gpt.py. "
         "Launch that, with `-m mindspeed_adapter run`."
         for name in UPSTREAM_ONLY
         if getattr(args, name)

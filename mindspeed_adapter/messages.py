@@ -1,0 +1,24 @@
+"""The wording that messages share, and notices. Importing this loads neither torch nor Megatron."""
+
+
+def flag_of(dest: str) -> str:
+    """The flag that sets an argument: `--seq-length` for `seq_length`."""
+    return f"--{dest.replace('_', '-')}"
+
+
+def dest_of(flag: str) -> str:
+    """The inverse of `flag_of`."""
+    return flag[2:].replace("-", "_")
+
+
+def nearest_multiples(value: int, step: int) -> str:
+    """What to suggest in place of a size that `step` does not divide."""
+    below = value - value % step
+    return f"{below} or {below + step}" if below else str(step)
+
+
+def say(text: str, rank: int | None = None) -> None:
+    """Print a notice on rank 0. `rank` is this process's, if the caller knows it."""
+    from megatron.training import print_rank_0
+
+    print_rank_0(f"mindspeed_adapter: {text}", rank)
