@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from mindspeed_adapter.checkpoints.names import chunk_keys
 from mindspeed_adapter.checkpoints.slots import drop_noop_layers, without_gaps
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
@@ -132,8 +133,7 @@ def _read_and_check(
             resume.check_common_state(state, path, args)
         return result
     if kind == CheckpointType.LEGACY:
-        for index, chunk in enumerate(model):
-            key = f"model{index}" if model[1:] else "model"
+        for key, chunk in zip(chunk_keys(len(model)), model, strict=True):
             if key in state and hasattr(chunk, "decoder"):
                 state[key] = without_gaps(state[key], len(chunk.decoder.layers))
         with together():

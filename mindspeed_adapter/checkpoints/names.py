@@ -1,6 +1,10 @@
-"""The names that other layers give to the weights of ours."""
+"""The names of a checkpoint's weights, and those that other layers give to ours."""
 
 import re
+from typing import Any
+
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+CHUNK = re.compile(r"model\d*")  # The key of a virtual stage's weights.
 
 # Transformer Engine fuses a norm into the linear layer after it. `torch_dist` checkpoints spell
 # the norms that way whichever layers wrote them.
@@ -36,6 +40,16 @@ def local_name(key: str) -> str:
     for theirs, ours in MOVED.items():
         key = re.sub(theirs, ours, key)
     return key
+
+
+def chunk_keys(count: int) -> list[str]:
+    """Where a rank's `count` virtual stages are stored."""
+    return ["model"] if count == 1 else [f"model{index}" for index in range(count)]
+
+
+def weight_names(state: dict[str, Any]) -> list[str]:
+    """Those in all the virtual stages of a rank's file."""
+    return [key for chunk in filter(CHUNK.fullmatch, state) for key in state[chunk]]
 
 
 def is_adapter(key: str) -> bool:

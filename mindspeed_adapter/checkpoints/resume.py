@@ -10,9 +10,8 @@ from megatron.core.optimizer import DistributedOptimizer
 
 from mindspeed_adapter.checkpoints.experts import is_grouped
 from mindspeed_adapter.checkpoints.latent import has_fused_latents
-from mindspeed_adapter.checkpoints.names import CONVOLUTION, local_name
+from mindspeed_adapter.checkpoints.names import CONVOLUTION, local_name, weight_names
 from mindspeed_adapter.checkpoints.pickles import require_whole
-from mindspeed_adapter.checkpoints.weights import CHUNK
 from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.messages import say
 
@@ -29,7 +28,7 @@ def check_rank_file(state: dict[str, Any], path: str, args: Namespace, chunks: l
     problems = []
     if not args.no_load_optim:
         saved = state.get("args")
-        stored = [key for chunk in filter(CHUNK.fullmatch, state) for key in state[chunk]]
+        stored = weight_names(state)
         own = [key for chunk in chunks for key in chunk.state_dict()]
         problem = None
         if "optimizer" not in state and "opt_param_scheduler" not in state:

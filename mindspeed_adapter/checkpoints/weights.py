@@ -15,13 +15,18 @@ from mindspeed_adapter.checkpoints.experts import STACKED, ungrouped
 from mindspeed_adapter.checkpoints.extended import check_stacks
 from mindspeed_adapter.checkpoints.latent import unfused
 from mindspeed_adapter.checkpoints.locate import read_index
-from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
+from mindspeed_adapter.checkpoints.names import (
+    CHUNK,
+    EMBEDDING,
+    OUTPUT,
+    chunk_keys,
+    is_extra_state,
+    local_name,
+)
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import say
 
-EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-CHUNK = re.compile(r"model\d*")
 OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 
 Shapes = Mapping[str, tuple[int, ...] | None]  # None fits any shape.
@@ -31,7 +36,7 @@ def fit_rank_file(
     state: dict[str, Any], path: str, chunks: list, strict: bool, allow_unused: bool
 ) -> None:
     """Give the weights of a `torch` file the names of the model's. A collective."""
-    keys = ["model"] if len(chunks) == 1 else [f"model{index}" for index in range(len(chunks))]
+    keys = chunk_keys(len(chunks))
     with together():
         stored = sorted(filter(CHUNK.fullmatch, state))
         if set(stored) != set(keys):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION
+from mindspeed_adapter.checkpoints.names import EMBEDDING, LORA_BASE_VERSION
 from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
@@ -52,7 +52,7 @@ class Merged:
 
         `is_named` tells that the user named `home`, which may then stand in for a lost checkpoint.
         """
-        if self.stored.shape(Weight("embedding.word_embeddings.weight", {}, cut=0)):
+        if self.stored.shape(Weight(EMBEDDING, {}, cut=0)):
             return
         if self.base_checkpoint and (Path(self.base_checkpoint).exists() or not is_named):
             self.base = open_checkpoint(Path(self.base_checkpoint))

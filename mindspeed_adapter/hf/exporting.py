@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
+from mindspeed_adapter.checkpoints.names import EMBEDDING
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files, peft, tokenizer
 from mindspeed_adapter.hf.adapters import Merged
@@ -110,9 +111,9 @@ def _use_one_epsilon(settings: Namespace) -> None:
 
 def _vocabulary(stored: Sharded | PerRank, published: dict, tokens: tokenizer.Found) -> int:
     """Every row that stands for a token. Where nothing says how many do, every row."""
-    shape = stored.shape(Weight("embedding.word_embeddings.weight", {}, cut=0))
+    shape = stored.shape(Weight(EMBEDDING, {}, cut=0))
     if not shape:
-        raise AdapterError("The checkpoint has no embedding.word_embeddings.weight.")
+        raise AdapterError(f"The checkpoint has no {EMBEDDING}.")
     if not (published or tokens.size):
         print(
             f"Nothing says which of the {shape[0]} rows of the vocabulary are padding, so all are "

@@ -11,7 +11,7 @@ import torch
 
 from mindspeed_adapter.checkpoints.experts import ungrouped
 from mindspeed_adapter.checkpoints.latent import unfused
-from mindspeed_adapter.checkpoints.names import is_adapter, is_extra_state, local_name
+from mindspeed_adapter.checkpoints.names import CHUNK, is_adapter, is_extra_state, local_name
 from mindspeed_adapter.checkpoints.slots import LAYER, layer_numbers
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
@@ -49,7 +49,7 @@ class Places:
             (int(chunk[5:] or 0), stage, chunk)
             for stage in range(self.pp)
             for chunk in files[self._path(stage, 0)]
-            if re.fullmatch(r"model\d*", chunk)
+            if CHUNK.fullmatch(chunk)
         )
         before = 0
         for _, stage, chunk in chunks:  # Layers go round the stages once for each virtual chunk.

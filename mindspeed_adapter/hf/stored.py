@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from mindspeed_adapter.checkpoints.folder import TRACKER, iteration_folder, read_tracker
 from mindspeed_adapter.checkpoints.locate import read_index, require_whole_shards
-from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
+from mindspeed_adapter.checkpoints.names import OUTPUT, is_extra_state, local_name
 from mindspeed_adapter.checkpoints.pickles import load_rank_file
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
@@ -115,7 +115,7 @@ class PerRank:
 
     def extra(self, weights: list[Weight]) -> set[str]:
         # The last stage keeps a copy of a tied embedding.
-        copies = {"output_layer.weight" for weight in weights if weight.twin}
+        copies = {OUTPUT for weight in weights if weight.twin}
         return set(self.places.by_name) - {local_name(weight.name) for weight in weights} - copies
 
     def shape(self, weight: Weight) -> Shape | None:

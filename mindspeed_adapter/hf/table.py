@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from mindspeed_adapter.checkpoints.names import EMBEDDING, OUTPUT
+
 Shape = tuple[int, ...]
 Reader = Callable[[str, tuple[slice, ...]], Tensor]
 
@@ -99,11 +101,9 @@ def vocabulary(settings: Namespace, published: str) -> Iterator[Weight]:
     shape = (settings.vocab_size, settings.hidden_size)
     is_tied = not settings.untie_embeddings_and_output_weights
     twin = "lm_head.weight" if is_tied else None
-    yield Weight(
-        "embedding.word_embeddings.weight", {published: shape}, 0, is_padded=True, twin=twin
-    )
+    yield Weight(EMBEDDING, {published: shape}, 0, is_padded=True, twin=twin)
     if not is_tied:
-        yield Weight("output_layer.weight", {"lm_head.weight": shape}, 0, is_padded=True)
+        yield Weight(OUTPUT, {"lm_head.weight": shape}, 0, is_padded=True)
 
 
 def in_layer(settings: Namespace, layer: int, weights: Iterable[Weight]) -> Iterator[Weight]:

@@ -13,10 +13,14 @@ from megatron.training.checkpointing import get_checkpoint_name
 
 from mindspeed_adapter.checkpoints.folder import RELEASE
 from mindspeed_adapter.checkpoints.locate import locate, read_index
-from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION, is_adapter
+from mindspeed_adapter.checkpoints.names import (
+    EMBEDDING,
+    LORA_BASE_VERSION,
+    is_adapter,
+    weight_names,
+)
 from mindspeed_adapter.checkpoints.pickles import load_rank_file
 from mindspeed_adapter.checkpoints.together import gather, together
-from mindspeed_adapter.checkpoints.weights import CHUNK, EMBEDDING
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import flag_of, say
 from mindspeed_adapter.patching.swap import swapped
@@ -128,7 +132,7 @@ def _inspect(args: Namespace, root: str | None) -> Stored | None:
     with together():
         if found.format == "torch":
             state = load_rank_file(get_checkpoint_name(root, found.iteration, is_release))
-            keys = [key for chunk in filter(CHUNK.fullmatch, state) for key in state[chunk]]
+            keys = weight_names(state)
         else:
             state = dist_checkpointing.load_common_state_dict(str(found.folder))
             keys = list(read_index(found.folder).state_dict_metadata)
