@@ -12,6 +12,7 @@ import torch.distributed as dist
 from mindspeed_adapter.checkpoints import folder as folders
 from mindspeed_adapter.checkpoints.together import together
 from mindspeed_adapter.checkpoints.transfer import fetch
+from mindspeed_adapter.data.disk import atomic_file, sync
 from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
 from mindspeed_adapter.errors import AdapterError
 
@@ -58,7 +59,7 @@ class Draft:
             self.save(state, path, *args, **kwargs)
             return
         try:
-            with folders.atomic_file(Path(path)) as stream:
+            with atomic_file(Path(path)) as stream:
                 self.save(state, stream, *args, **kwargs)
         except Exception as error:
             self.error = self.error or error
@@ -89,13 +90,13 @@ class Draft:
 
     def _rename(self) -> None:
         for path in (*self.written.rglob("*"), self.written):
-            folders.sync(path)
+            sync(path)
         old = folders.set_aside(self.final)
         if self.final.exists():
             shutil.rmtree(old, ignore_errors=True)
             self.final.rename(old)
         self.written.rename(self.final)
-        folders.sync(self.root)
+        sync(self.root)
         if old.exists():
             old.rename(self.path / "old")
 

@@ -1,12 +1,8 @@
 """A checkpoint folder: a tracker file, and the iteration folders that it may name."""
 
-import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
+from mindspeed_adapter.data.disk import atomic_file
 from mindspeed_adapter.errors import AdapterError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -41,26 +37,3 @@ def read_tracker(root: Path) -> int | None:
 def write_tracker(root: Path, iteration: int) -> None:
     with atomic_file(root / TRACKER) as stream:
         stream.write(b"release" if iteration == RELEASE else b"%d" % iteration)
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose contents appear at `path` whole and on disk, or not at all."""
-    partial = path.with_name(f".partial_{uuid.uuid4().hex}")
-    try:
-        with open(partial, "wb") as stream:
-            yield stream
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    """Wait until a file's contents, or a folder's entries, would outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from mindspeed_adapter.checkpoints.folder import atomic_file
 from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.data.disk import PARTIAL_FILE, atomic_file
 from mindspeed_adapter.data.nodes import is_first_on_node, node_name
 from mindspeed_adapter.platforms.devices import default_device
 
@@ -19,7 +19,7 @@ def survey(folder: Path) -> dict[int, dict[str, int]]:
     """For the first rank of each node, the size of each file under `folder` there. A collective."""
     sizes = None
     if is_first_on_node():
-        files = (path for path in folder.rglob("*") if not path.name.startswith(".partial_"))
+        files = (path for path in folder.rglob("*") if not path.name.startswith(PARTIAL_FILE))
         sizes = {str(p.relative_to(folder)): p.stat().st_size for p in files if p.is_file()}
     return {rank: held for rank, held in enumerate(gather(sizes)) if held is not None}
 

@@ -1,6 +1,5 @@
 """Indexed datasets that appear whole or not at all."""
 
-import os
 import shutil
 import tempfile
 from array import array
@@ -9,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from mindspeed_adapter.data.disk import sync
 from mindspeed_adapter.errors import AdapterError
 
 
@@ -49,8 +49,7 @@ def _publish(staging: Path, prefixes: Sequence[str]) -> None:
     for source, target in new:
         if target.is_dir():
             raise IsADirectoryError(f"{target} is a folder")
-        with source.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(source)
     for prefix in prefixes:
         # Megatron keys its sample indices by path, not content, and would use them again.
         shutil.rmtree(Path(prefix, "cache", "GPTDataset_indices"), ignore_errors=True)

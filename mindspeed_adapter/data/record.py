@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from tqdm import tqdm
 
+from mindspeed_adapter.data.disk import holding
 from mindspeed_adapter.data.options import RAW_FLAGS
 from mindspeed_adapter.data.prompts import PROMPT_TYPES
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer
@@ -105,14 +105,9 @@ def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:
 
 @contextmanager
 def locked(record: Path) -> Iterator[None]:
-    lock = record.with_name(f".{record.name}.lock")
     try:
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock):
-            try:
-                yield
-            finally:
-                lock.unlink(missing_ok=True)
+        with holding(record.with_name(f".{record.name}.lock")):
+            yield
     except OSError as error:
         raise AdapterError(f"cannot write the dataset in {record.parent}: {error}") from error
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.checkpoints.names import EMBEDDING
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import files, peft, tokenizer
+from mindspeed_adapter.hf import files, folders, peft, tokenizer
 from mindspeed_adapter.hf.adapters import Merged
 from mindspeed_adapter.hf.families import read_config, read_origin, write_config
 from mindspeed_adapter.hf.importing import EXTRAS
@@ -55,7 +55,7 @@ def export_model(
             settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
             weights = _table(settings, published, config)[0]
             report(list(_leftovers(stored, weights)))
-            with files.locked(folder), files.staged(folder, peft.CONFIG) as staging:
+            with folders.locked(folder), folders.staged(folder, peft.CONFIG) as staging:
                 peft.write_adapter(stored, weights, staging, dtype)
                 tokenizer.write(tokens, staging)
             return
@@ -70,7 +70,7 @@ def export_model(
 
     if dtype:
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
-    with files.locked(folder), files.staged(folder, "config.json") as staging:
+    with folders.locked(folder), folders.staged(folder, "config.json") as staging:
         written = _write_shards(_tensors(stored, weights, origin), staging, shard_bytes)
         for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:
             config[entry] = origin.get("dtype") or written

@@ -12,7 +12,7 @@ from megatron.training.checkpointing import checkpoint_exists
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, SENTENCEPIECE
 from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.hf.families import read_config, read_origin
-from mindspeed_adapter.hf.files import is_within
+from mindspeed_adapter.hf.folders import is_within
 from mindspeed_adapter.hf.importing import refresh_cache
 from mindspeed_adapter.hf.moe_settings import NO_YARN, ROUTING, spelled_otherwise, taken
 from mindspeed_adapter.hf.options import LLAMA3_SCALING

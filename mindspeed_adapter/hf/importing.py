@@ -25,7 +25,7 @@ from tqdm import tqdm
 from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.checkpoints.together import root_cause
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import files
+from mindspeed_adapter.hf import files, folders
 from mindspeed_adapter.hf.families import plain_config
 from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.settings import describe
@@ -50,7 +50,7 @@ RUN_ARGUMENTS = {
 
 def import_model(name: str, folder: Path, mtp_num_layers: int = 0) -> None:
     source = Source(name)
-    if files.is_within(folder, source.folder):
+    if folders.is_within(folder, source.folder):
         raise AdapterError(f"{folder} is within the source model. Name a folder outside it.")
     if not 0 <= mtp_num_layers <= (held := source.settings["mtp_num_layers"] or 0):
         raise AdapterError(
@@ -61,7 +61,7 @@ def import_model(name: str, folder: Path, mtp_num_layers: int = 0) -> None:
     weights = source.open(settings)
     for text in notices(source, settings):
         print(f"mindspeed_adapter: {text}", file=sys.stderr)
-    with files.locked(folder), files.staged(folder, TRACKER) as staging:
+    with folders.locked(folder), folders.staged(folder, TRACKER) as staging:
         _write(source, settings, weights, staging)
 
 
@@ -81,8 +81,8 @@ def refresh_cache(source: Source, folder: Path, args: Namespace) -> str:
             if path.is_file()
         },
     }
-    with files.locked(folder):
-        found = files.content(folder)
+    with folders.locked(folder):
+        found = folders.content(folder)
         if not set(found) <= {TRACKER, EXTRAS, STAMP, "release"} or (found and STAMP not in found):
             return f"--mg-save-dir {folder} holds other files, so no converted copy is kept there."
         with suppress(AdapterError):
@@ -93,7 +93,7 @@ def refresh_cache(source: Source, folder: Path, args: Namespace) -> str:
         for name in {"release", EXTRAS}.intersection(found):
             shutil.rmtree(folder / name)
         (folder / STAMP).unlink(missing_ok=True)
-        with files.staged(folder, TRACKER) as staging:
+        with folders.staged(folder, TRACKER) as staging:
             _write(source, settings, weights, staging)
             files.write_json(staging / STAMP, stamp | {"files": _sizes(staging)})
     return f"converted {source.name} into {folder}."
