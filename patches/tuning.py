@@ -108,12 +108,13 @@ def check_flags(args: Namespace) -> Iterator[str]:
             if getattr(args, dest):
                 yield f"{flag_of(dest)} needs instruction data, and --stage sft."
         return
+    from mindspeed_adapter.data.instructions import prefixes
+
     if args.has_text_too:
         yield "A data path holds plain text, and the run is on instructions. Use one kind."
     pending = {prefix for _, prefix in args.raw_data}
     for path in [path for path in _paths(args) if path not in pending and not args.has_text_too]:
-        keys = ("input_ids", "labels", "attention_mask")
-        files = [f"{path}_packed_{key}_document{end}" for key in keys for end in (".bin", ".idx")]
+        files = [prefix + end for prefix in prefixes(path) for end in (".bin", ".idx")]
         if missing := [file for file in files if not os.path.isfile(file)]:
             yield (
                 f"The data path {path} is no raw file or folder, and {missing[0]} does not exist. "

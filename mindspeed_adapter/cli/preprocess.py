@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspeed_adapter.data.options import RAW_FLAGS, positive
 from mindspeed_adapter.data.preparation import Preparation
-from mindspeed_adapter.data.record import note
+from mindspeed_adapter.data.progress import note
 from mindspeed_adapter.errors import AdapterError
 
 # The other flags of Megatron's and MindSpeed-LLM's preprocess_data.py, under the reason for each.

@@ -1,22 +1,20 @@
 """Preparing raw data, unless that has been done already."""
 
-import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import islice
 from typing import Any
-
-from tqdm import tqdm
 
 from mindspeed_adapter.data import instructions, record
 from mindspeed_adapter.data.chat import Chat
 from mindspeed_adapter.data.conversations import TEXT_HANDLER, choose_handler, conversations
 from mindspeed_adapter.data.files import find_files
 from mindspeed_adapter.data.pretraining import write_pretraining_data
-from mindspeed_adapter.data.record import INSTRUCTION_ONLY, note
+from mindspeed_adapter.data.progress import logged, note, progress_bar
+from mindspeed_adapter.data.record import INSTRUCTION_ONLY
 from mindspeed_adapter.data.rows import ReadOptions, Row, read_rows
-from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer
+from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import flag_of
 
@@ -64,46 +62,39 @@ class Preparation:
             return report
 
     def _write(self, tokenizer: Any, length: int | None, log_interval: int | None) -> str:
-        args = self.args
         for path in self.left_out:
             note(f"leaving out {path}: unknown extension")
-        with tqdm(
-            total=sum(file.path.stat().st_size for file in self.files),
-            desc="preprocess",
-            unit="B",
-            unit_scale=True,
-            mininterval=0.1 if sys.stderr.isatty() else 10,  # A log file keeps every redraw.
-        ) as bar:
-            read = read_rows(
-                self.files, self.columns if self.is_text else (), self.options, bar.update
+        columns = self.columns if self.is_text else ()
+        write = self._write_text if self.is_text else self._write_instructions
+        with progress_bar(self.files) as bar:
+            rows = read_rows(self.files, columns, self.options, bar.update)
+            return write(
+                logged(islice(rows, self.args.max_samples), log_interval), tokenizer, length
             )
-            rows = _logged(islice(read, args.max_samples), log_interval)
-            if self.is_text:
-                options = {
-                    "append_eod": args.append_eod,
-                    "drop_length": length,
-                    "workers": args.workers,
-                }
-                summaries = write_pretraining_data(
-                    rows, tokenizer, self.prefix, self.columns, **options
-                )
-                return "\n".join(map(str, summaries))
-            if args.tokenizer_type not in HUGGING_FACE:
-                raise AdapterError("instruction data needs --tokenizer-type PretrainedFromHF.")
-            if args.append_eod:
-                note("--append-eod has no effect: each answer has the template's end token")
-            chat = Chat(tokenizer._tokenizer.tokenizer, args.prompt_type, args.enable_thinking)
-            samples = conversations(
-                rows, self.handler, args.map_keys or {}, bool(args.handler_name), note
-            )
-            summary = instructions.write_instruction_data(
-                samples, chat, self.prefix, length, args.workers
-            )
-            return f"{self.prefix}_packed_*_document, by {self.handler}: {summary}"
 
+    def _write_text(self, rows: Iterable[Row], tokenizer: Any, length: int | None) -> str:
+        summaries = write_pretraining_data(
+            rows,
+            tokenizer,
+            self.prefix,
+            self.columns,
+            append_eod=self.args.append_eod,
+            drop_length=length,
+            workers=self.args.workers,
+        )
+        return "\n".join(map(str, summaries))
 
-def _logged(rows: Iterable[Row], interval: int | None) -> Iterator[Row]:
-    for count, row in enumerate(rows, start=1):
-        yield row
-        if interval and count % interval == 0:
-            note(f"read {count:,} rows")
+    def _write_instructions(self, rows: Iterable[Row], tokenizer: Any, length: int | None) -> str:
+        args = self.args
+        if args.tokenizer_type not in HUGGING_FACE:
+            raise AdapterError("instruction data needs --tokenizer-type PretrainedFromHF.")
+        if args.append_eod:
+            note("--append-eod has no effect: each answer has the template's end token")
+        chat = Chat(unwrapped(tokenizer), args.prompt_type, args.enable_thinking)
+        samples = conversations(
+            rows, self.handler, args.map_keys or {}, bool(args.handler_name), note
+        )
+        summary = instructions.write_instruction_data(
+            samples, chat, self.prefix, length, args.workers
+        )
+        return f"{self.prefix}_packed_*_document, by {self.handler}: {summary}"

@@ -41,11 +41,11 @@ def write_pretraining_data(
     rows: Iterable[Row],
     tokenizer: Any,
     output_prefix: str,
-    columns: Sequence[str] = ("text",),
+    columns: Sequence[str],
     *,
-    append_eod: bool = False,
-    drop_length: int | None = None,
-    workers: int = 1,
+    append_eod: bool,
+    drop_length: int | None,
+    workers: int,
 ) -> list[Summary]:
     """Write `{output_prefix}_{column}_document.{bin,idx}` for each of `columns`.
 

@@ -3,19 +3,17 @@
 import hashlib
 import json
 import os
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from mindspeed_adapter.data.disk import holding
 from mindspeed_adapter.data.options import RAW_FLAGS
+from mindspeed_adapter.data.progress import note
 from mindspeed_adapter.data.prompts import PROMPT_TYPES
-from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer
+from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import dest_of, flag_of
 
@@ -52,7 +50,7 @@ def fingerprint(
     dests = [dest_of(flag) for flag in RAW_FLAGS if flag != "--workers"]
     dests += [dest for dest in vars(args) if dest.startswith("tokenizer_") and "special" in dest]
     if args.tokenizer_type in HUGGING_FACE:
-        inner = tokenizer._tokenizer.tokenizer
+        inner = unwrapped(tokenizer)
         rules = (
             inner.backend_tokenizer.to_str() if inner.is_fast else sorted(inner.get_vocab().items())
         )
@@ -99,7 +97,7 @@ def _default(flag: str) -> Any:
 def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:
     if args.tokenizer_type not in HUGGING_FACE:
         return None
-    tokens = sorted(tokenizer._tokenizer.tokenizer.get_vocab().items())
+    tokens = sorted(unwrapped(tokenizer).get_vocab().items())
     return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
 
@@ -118,7 +116,3 @@ def _digest(path: str | Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise AdapterError(f"cannot read {path}: {error}") from error
-
-
-def note(message: str) -> None:
-    tqdm.write(f"preprocess: {message}", file=sys.stderr)

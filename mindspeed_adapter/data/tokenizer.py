@@ -56,13 +56,18 @@ def load_tokenizer(args: Namespace) -> Any:
     if args.tokenizer_type in HUGGING_FACE:
         require_vocabulary(tokenizer, args.tokenizer_model)
         # Documents are cut into sequences later, so a warning about their length is untrue.
-        tokenizer._tokenizer.tokenizer.model_max_length = sys.maxsize
+        unwrapped(tokenizer).model_max_length = sys.maxsize
     return tokenizer
+
+
+def unwrapped(tokenizer: Any) -> Any:
+    """transformers' own tokenizer, inside one that Megatron has built from it."""
+    return tokenizer._tokenizer.tokenizer
 
 
 def require_vocabulary(tokenizer: Any, name: str) -> None:
     """Given only a model's config, transformers makes up a tokenizer that drops all text."""
-    inner = tokenizer._tokenizer.tokenizer
+    inner = unwrapped(tokenizer)
     if inner.vocab_size <= len(inner.all_special_tokens):
         raise AdapterError(
             f"{name} has no vocabulary. Copy the model's tokenizer.json or tokenizer.model into it."
