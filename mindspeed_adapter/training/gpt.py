@@ -21,6 +21,7 @@ from megatron.training.arguments import parse_and_validate_args
 from torch import Tensor
 
 from mindspeed_adapter.training import instructions, text
+from mindspeed_adapter.training.batches import documents
 
 # --check-for-spiky-loss flags a loss this many times the largest so far, as upstream does.
 SPIKE = 10
@@ -68,7 +69,7 @@ def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tens
         *inputs,
         labels=batch.get("labels"),
         loss_mask=batch.get("loss_mask"),
-        packed_seq_params=text.documents(batch),
+        packed_seq_params=documents(batch),
     )
     return output, lambda losses: masked_loss(batch["loss_mask"], losses)
 

@@ -16,7 +16,7 @@ from mindspeed_adapter.data.samples import Samples, Sequences
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import say
 from mindspeed_adapter.platforms.devices import default_device
-from mindspeed_adapter.training.text import check_ids, own_part
+from mindspeed_adapter.training.batches import check_ids, own_part
 
 
 def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list[Sequences | None]:

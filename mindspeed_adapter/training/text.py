@@ -12,17 +12,15 @@ import torch
 from megatron.core import mpu
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.multi_token_prediction import mtp_on_this_rank
-from megatron.core.utils import flatten_batch_for_packed_sequences, get_batch_on_this_cp_rank
 from megatron.training import get_args, get_tokenizer
 from megatron.training.argument_utils import core_transformer_config_from_args
-from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
-from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.errors import raise_problems
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.platforms.devices import default_device
+from mindspeed_adapter.training.batches import check_ids, own_part
 
 # Dataset settings whose flag has another name. The rest are copied by name.
 RENAMED = {
@@ -147,41 +145,3 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
         for tensor in batch.values():
             torch.distributed.broadcast(tensor, group=group, group_src=0)
     return own_part(batch, counts=is_training and not vp_stage)
-
-
-def own_part(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
-    """This context-parallel rank's tokens. With `counts`, they enter the logged throughput."""
-    size, length = batch["tokens"].shape
-    batch = flatten_batch_for_packed_sequences(batch)
-    if counts and "cu_seqlens" in batch:
-        update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
-    elif counts and getattr(get_args(), "no_pad_to_seq_lengths", False):
-        update_seqlen_stats_from_cu_seqlens(torch.arange(size + 1) * length)
-    batch = get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
-    return batch | {"sample_length": length}
-
-
-def check_ids(sample: dict[str, torch.Tensor], rows: int) -> None:
-    """Under tensor parallelism an id past the vocabulary would train as a row of zeros."""
-    largest = int(torch.maximum(sample["tokens"], sample["labels"]).max())  # Still on the host.
-    if largest >= rows:
-        raise AdapterError(
-            f"The data has the token id {largest}, and the vocabulary has {rows} rows. Train with "
-            "the tokenizer that prepared the data, and a --padded-vocab-size that covers it."
-        )
-
-
-def documents(batch: dict[str, Any]) -> PackedSeqParams | None:
-    """What the model must know of a packed batch."""
-    if "cu_seqlens" not in batch:
-        return None
-    offsets = batch["cu_seqlens"][0]
-    longest = int(offsets.diff().max())
-    return PackedSeqParams(
-        "thd",
-        offsets,
-        offsets,
-        max_seqlen_q=longest,
-        max_seqlen_kv=longest,
-        tokens_per_sample=batch["sample_length"],
-    )
