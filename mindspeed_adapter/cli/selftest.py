@@ -11,6 +11,7 @@ import torch.distributed as dist
 from mindspeed_adapter import platforms
 from mindspeed_adapter.cli.table import markdown_table
 from mindspeed_adapter.diagnostics import experts, mamba, operators
+from mindspeed_adapter.diagnostics.case import check
 from mindspeed_adapter.diagnostics.collectives import check_collectives
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if platform.name == "cpu":
         compute_half_products_in_fp32()
     cases = [*operators.cases(length), *experts.cases(length), *mamba.cases(length)]
-    rows = [row for case in cases for row in operators.check(case)]
+    rows = [row for case in cases for row in check(case)]
     # Shown at once, since a collective that is broken may end the process.
     show(f"platform {platform.name} ({platform.why})\n\n{markdown_table(rows)}")
 

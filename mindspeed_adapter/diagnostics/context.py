@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_adapter.diagnostics import formulas
+from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.ops.attention_packed import packed_attention
 from mindspeed_adapter.ops.attention_tiles import Options
 from mindspeed_adapter.parallel.context import Scheme, shared_attention
@@ -24,13 +25,15 @@ def plain_packed_attention(
     return formulas.attention(query, key, value, mask=mask, **options)
 
 
-def packed_cases(qkv: list[Tensor]) -> Iterator[tuple]:
-    """The fields of a `Case` each. qkv: [S, B, heads, D], of which one sample is used."""
+def packed_cases(qkv: list[Tensor]) -> Iterator[Case]:
+    """qkv: [S, B, heads, D], of which one sample is used."""
     length = len(qkv[0])
     options = {"ends": sorted({1, length // 3 + 1, length}), "scale": 0.125}
     for name, more in (("packed", {}), ("packed, window", {"window": length // 4})):
         inputs = [x[:, :1] for x in qkv]
-        yield f"attention, {name}", packed_attention, plain_packed_attention, inputs, options | more
+        yield Case(
+            f"attention, {name}", packed_attention, plain_packed_attention, inputs, options | more
+        )
 
 
 def shared_and_plain(

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mindspeed_adapter.diagnostics.operators import Case
+from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
 from mindspeed_adapter.ops.permute import permute, permute_scalars, unpermute
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_adapter.diagnostics import formulas
-from mindspeed_adapter.diagnostics.operators import Case
+from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.ops.causal_conv import causal_conv
 from mindspeed_adapter.ops.gated_norm import gated_norm
 from mindspeed_adapter.ops.ssd import ssd_scan
