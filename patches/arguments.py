@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
@@ -60,28 +61,28 @@ def add_flags(original: Callable, parser: argparse.ArgumentParser) -> argparse.A
         # One of Megatron's help texts has a bare percent sign, which makes --help crash.
         if isinstance(action.help, str):
             action.help = re.sub(r"%%|%(?!\()", "%%", action.help)
-
-    def error(message: str) -> NoReturn:
-        # argparse would print a thousand flags above the one line that matters.
-        hints = ""
-        if message.startswith("unrecognized"):
-            for word in message.split():
-                known = list(parser._option_string_actions) if word.startswith("-") else []
-                for near in difflib.get_close_matches(word, known, n=1, cutoff=0.8):
-                    hints += f" Did you mean {near}?"
-        # Parsing has stopped, so only the words tell which refused flags there are.
-        line = " ".join(["", *sys.argv[1:], ""]).replace("=", " ")
-        if refused := [
-            flag.name
-            for flag in all_flags()
-            if flag.status == "refused" and f" {flag.name} " in line
-            if f" {flag.name} {flag.default} " not in line
-        ]:
-            hints += f" Also refused: {', '.join(refused)}. `mindspeed-adapter flags` says why."
-        parser.exit(2, f"{parser.prog}: error: {message}.{hints} --help lists the flags.\n")
-
-    vars(parser)["error"] = error
+    vars(parser)["error"] = partial(_exit_with_hints, parser)
     return parser
+
+
+def _exit_with_hints(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    """argparse would print a thousand flags above the one line that matters."""
+    hints = ""
+    if message.startswith("unrecognized"):
+        for word in message.split():
+            known = list(parser._option_string_actions) if word.startswith("-") else []
+            for near in difflib.get_close_matches(word, known, n=1, cutoff=0.8):
+                hints += f" Did you mean {near}?"
+    # Parsing has stopped, so only the words tell which refused flags there are.
+    line = " ".join(["", *sys.argv[1:], ""]).replace("=", " ")
+    if refused := [
+        flag.name
+        for flag in all_flags()
+        if flag.status == "refused" and f" {flag.name} " in line
+        if f" {flag.name} {flag.default} " not in line
+    ]:
+        hints += f" Also refused: {', '.join(refused)}. `mindspeed-adapter flags` says why."
+    parser.exit(2, f"{parser.prog}: error: {message}.{hints} --help lists the flags.\n")
 
 
 @feature.wrap(

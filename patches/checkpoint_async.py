@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.patches.feature import Feature
+from mindspeed_adapter.patching.signatures import by_name
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("checkpoint-async")
@@ -79,12 +80,10 @@ def keep_results_in_process(mp_mode: str = "spawn") -> Any:
     retire="Megatron's staging always copies.",
 )
 def stage_copies(original: Callable, *args: Any, **kwargs: Any) -> Any:
-    import inspect
-
     import torch
     from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 
-    if not inspect.signature(original).bind(*args, **kwargs).arguments.get("async_sharded_save"):
+    if not by_name(original, *args, **kwargs).get("async_sharded_save"):
         return original(*args, **kwargs)
     resolve = MCoreSavePlanner.resolve_data
 

@@ -1,6 +1,5 @@
 """Loading takes MindSpeed-LLM's checkpoints, and is complete or fails with the reason."""
 
-import inspect
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from mindspeed_adapter.checkpoints.names import chunk_keys
 from mindspeed_adapter.checkpoints.slots import drop_noop_layers, without_gaps
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
+from mindspeed_adapter.patching.signatures import by_name
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("checkpoint-load")
@@ -86,7 +86,7 @@ def load_whole_or_fail(original: Callable, ddp_model: Any, *more: Any, **kwargs:
     from mindspeed_adapter.checkpoints.locate import locate
 
     args = get_args()
-    given = inspect.signature(original).bind(ddp_model, *more, **kwargs).arguments
+    given = by_name(original, ddp_model, *more, **kwargs)
     with ExitStack() as stack:
         # Other libraries store these, so there are no files to look at.
         if not args.enable_msc and args.non_persistent_ckpt_type != "local":

@@ -1,6 +1,5 @@
 """The tracker never names a checkpoint that is not whole, on any node."""
 
-import inspect
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches.feature import Feature
+from mindspeed_adapter.patching.signatures import by_name
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("checkpoint-save")
@@ -43,7 +43,7 @@ def save_atomically(original: Callable, iteration: int, *more: Any, **kwargs: An
     from mindspeed_adapter.checkpoints.folder import RELEASE
 
     args = get_args()
-    given = inspect.signature(original).bind(iteration, *more, **kwargs).arguments
+    given = by_name(original, iteration, *more, **kwargs)
     root, retain = args.save, args.save_retain_interval
     is_temporary = given.get("non_persistent_ckpt")
     if args.enable_msc or (is_temporary and args.non_persistent_ckpt_type != "global"):

@@ -8,6 +8,7 @@ from typing import Any
 from mindspeed_adapter.messages import nearest_multiples
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 from mindspeed_adapter.patches.layout import CP
+from mindspeed_adapter.patching.signatures import by_name
 
 feature = Feature("context-parallel")
 
@@ -210,11 +211,9 @@ def shift_tokens(
     retire="Megatron counts the tokens of whole sequences.",
 )
 def weigh_predictions_alike(original: Callable, *args: Any, **kwargs: Any) -> Any:
-    import inspect
-
     from mindspeed_adapter.layers.objective import whole_prediction_arguments
 
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    given = by_name(original, *args, **kwargs)
     if given.get("cp_group") is None or given["cp_group"].size() == 1:
         return original(*args, **kwargs)
     return original(**given | whole_prediction_arguments(given))

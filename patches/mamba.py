@@ -1,6 +1,5 @@
 """Mamba2 and hybrid stacks, without `mamba_ssm`, `causal_conv1d` or Transformer Engine."""
 
-import inspect
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from itertools import batched
@@ -12,6 +11,7 @@ from mindspeed_adapter.patches.context_parallel import ALGO, MAMBA_ALGO, check_d
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 from mindspeed_adapter.patches.layout import MAMBA_SPEC, TP
 from mindspeed_adapter.patches.logs import drop_records
+from mindspeed_adapter.patching.signatures import by_name
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("mamba")
@@ -181,7 +181,7 @@ def build_local_stack(original: Callable, self: Any, *args: Any, **kwargs: Any) 
 
     from mindspeed_adapter.specs.mamba_spec import layer_spec
 
-    given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+    given = by_name(original, self, *args, **kwargs)
     if given["hybrid_stack_spec"] is hybrid_stack_spec and WITHOUT_TE.holds():
         given["hybrid_stack_spec"] = layer_spec
     if given["hybrid_stack_spec"] == layer_spec:
@@ -208,7 +208,7 @@ def chunk_the_loss(original: Callable, self: Any, *args: Any, **kwargs: Any) -> 
     forget_offsets()
     if not (self.config.loss_chunk_size and self.post_process and not self.mtp_process):
         return original(self, *args, **kwargs)
-    labels = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("labels")
+    labels = by_name(original, self, *args, **kwargs).get("labels")
     if labels is None:
         return original(self, *args, **kwargs)
     with swapped(self, post_process=False):

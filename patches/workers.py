@@ -21,7 +21,7 @@ class _Call:
 
 @feature.wrap(
     "multiprocessing.spawn:get_preparation_data",
-    "A spawned worker, such as the checkpoint writer, would run Megatron unpatched.",
+    "A spawned worker would run Megatron unpatched.",
     retire="Never.",
 )
 def carry_patches(original: Callable, name: str) -> dict[str, Any]:

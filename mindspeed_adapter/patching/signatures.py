@@ -1,11 +1,17 @@
-"""Checks that a patch's parameters are its target's."""
+"""Matching a patch's parameters, and a call's arguments, to the target's signature."""
 
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
+from typing import Any
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 OPEN = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def by_name(function: Callable, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """A call's arguments under their parameters' names. Defaults are not filled in."""
+    return inspect.signature(function).bind(*args, **kwargs).arguments
 
 
 def mismatch(function: Callable, target: Callable, skip: int) -> str | None:
