@@ -1,16 +1,17 @@
 """Mamba2 and hybrid stacks, without `mamba_ssm`, `causal_conv1d` or Transformer Engine."""
 
-import inspect
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from itertools import batched
 from typing import Any
 
 from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.context_parallel import ALGO, MAMBA_ALGO, check_degree
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 from mindspeed_adapter.patches.layout import MAMBA_SPEC, TP
 from mindspeed_adapter.patches.logs import drop_records
+from mindspeed_adapter.patching.signatures import by_name
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("mamba")
@@ -149,8 +150,9 @@ def _check_stack(s: Any, pattern: str) -> Iterator[str]:
     elif cp > 1 and "*" in pattern and s.num_attention_heads:
         yield from check_degree(s, cp)
     sizes = ("chunk_size", "d_conv", "expand", "head_dim", "num_groups", "num_heads", "state_dim")
-    small = [x for x in sizes if (value := getattr(s, f"mamba_{x}")) is not None and value < 1]
-    yield from (f"--mamba-{name.replace('_', '-')} must be at least 1." for name in small)
+    dests = (f"mamba_{size}" for size in sizes)
+    small = [dest for dest in dests if (value := getattr(s, dest)) is not None and value < 1]
+    yield from (f"{flag_of(dest)} must be at least 1." for dest in small)
     if small or not s.hidden_size or "M" not in pattern:
         return
     groups, inner = s.mamba_num_groups, (s.mamba_expand or 2) * s.hidden_size
@@ -179,7 +181,7 @@ def build_local_stack(original: Callable, self: Any, *args: Any, **kwargs: Any) 
 
     from mindspeed_adapter.specs.mamba_spec import layer_spec
 
-    given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+    given = by_name(original, self, *args, **kwargs)
     if given["hybrid_stack_spec"] is hybrid_stack_spec and WITHOUT_TE.holds():
         given["hybrid_stack_spec"] = layer_spec
     if given["hybrid_stack_spec"] == layer_spec:
@@ -206,7 +208,7 @@ def chunk_the_loss(original: Callable, self: Any, *args: Any, **kwargs: Any) -> 
     forget_offsets()
     if not (self.config.loss_chunk_size and self.post_process and not self.mtp_process):
         return original(self, *args, **kwargs)
-    labels = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("labels")
+    labels = by_name(original, self, *args, **kwargs).get("labels")
     if labels is None:
         return original(self, *args, **kwargs)
     with swapped(self, post_process=False):

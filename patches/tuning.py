@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.data.options import RAW_FLAGS, positive
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("tuning")
@@ -105,14 +106,15 @@ def check_flags(args: Namespace) -> Iterator[str]:
     if not args.is_instruction_dataset:
         for dest in FOR_INSTRUCTIONS:
             if getattr(args, dest):
-                yield f"--{dest.replace('_', '-')} needs instruction data, and --stage sft."
+                yield f"{flag_of(dest)} needs instruction data, and --stage sft."
         return
+    from mindspeed_adapter.data.instructions import prefixes
+
     if args.has_text_too:
         yield "A data path holds plain text, and the run is on instructions. Use one kind."
     pending = {prefix for _, prefix in args.raw_data}
     for path in [path for path in _paths(args) if path not in pending and not args.has_text_too]:
-        keys = ("input_ids", "labels", "attention_mask")
-        files = [f"{path}_packed_{key}_document{end}" for key in keys for end in (".bin", ".idx")]
+        files = [prefix + end for prefix in prefixes(path) for end in (".bin", ".idx")]
         if missing := [file for file in files if not os.path.isfile(file)]:
             yield (
                 f"The data path {path} is no raw file or folder, and {missing[0]} does not exist. "

@@ -9,18 +9,24 @@ import torch
 from megatron.core import mpu
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.training import global_vars, print_rank_0
+from megatron.training import global_vars
 
 from mindspeed_adapter.checkpoints.experts import STACKED, ungrouped
 from mindspeed_adapter.checkpoints.extended import check_stacks
 from mindspeed_adapter.checkpoints.latent import unfused
 from mindspeed_adapter.checkpoints.locate import read_index
-from mindspeed_adapter.checkpoints.names import is_extra_state, local_name
+from mindspeed_adapter.checkpoints.names import (
+    CHUNK,
+    EMBEDDING,
+    OUTPUT,
+    chunk_keys,
+    is_extra_state,
+    local_name,
+)
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import say
 
-EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-CHUNK = re.compile(r"model\d*")
 OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 
 Shapes = Mapping[str, tuple[int, ...] | None]  # None fits any shape.
@@ -30,7 +36,7 @@ def fit_rank_file(
     state: dict[str, Any], path: str, chunks: list, strict: bool, allow_unused: bool
 ) -> None:
     """Give the weights of a `torch` file the names of the model's. A collective."""
-    keys = ["model"] if len(chunks) == 1 else [f"model{index}" for index in range(len(chunks))]
+    keys = chunk_keys(len(chunks))
     with together():
         stored = sorted(filter(CHUNK.fullmatch, state))
         if set(stored) != set(keys):
@@ -103,8 +109,8 @@ def check_shards(sharded: dict[str, Any], folder: str, strict: bool, allow_unuse
         _compare(folder, have, want, allow_unused)
     tokens = getattr(global_vars._GLOBAL_TOKENIZER, "vocab_size", 0)
     if (rows := have.get(EMBEDDING, (tokens,))[0]) < tokens:
-        print_rank_0(
-            f"mindspeed_adapter: the tokenizer has {tokens} tokens and the embedding in {folder} "
+        say(
+            f"the tokenizer has {tokens} tokens and the embedding in {folder} "
             f"has {rows} rows. The other tokens start at zero."
         )
 
@@ -112,7 +118,7 @@ def check_shards(sharded: dict[str, Any], folder: str, strict: bool, allow_unuse
 def _compare(source: str, have: Shapes, want: Shapes, allow_unused: bool) -> None:
     unused = have.keys() - want.keys()
     if unused and allow_unused:
-        print_rank_0(f"mindspeed_adapter: these weights in {source} are unused: {_few(unused)}.")
+        say(f"these weights in {source} are unused: {_few(unused)}.")
         unused = set()
     misshapen = [
         f"{key} is {have[key]} and the model's is {shape}"

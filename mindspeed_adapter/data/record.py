@@ -3,20 +3,19 @@
 import hashlib
 import json
 import os
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-from tqdm import tqdm
-
+from mindspeed_adapter.data.disk import holding
 from mindspeed_adapter.data.options import RAW_FLAGS
+from mindspeed_adapter.data.progress import note
 from mindspeed_adapter.data.prompts import PROMPT_TYPES
-from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer
+from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import dest_of, flag_of
 
 RECORD_VERSION = 1
 INSTRUCTION_ONLY = ("map_keys", "prompt_type", "enable_thinking")
@@ -48,10 +47,10 @@ def _sizes(outputs: list[str]) -> list[list[int]]:
 def fingerprint(
     paths: list[Path], tokenizer: Any, args: Namespace, length: int | None
 ) -> dict[str, Any]:
-    dests = [flag[2:].replace("-", "_") for flag in RAW_FLAGS if flag != "--workers"]
+    dests = [dest_of(flag) for flag in RAW_FLAGS if flag != "--workers"]
     dests += [dest for dest in vars(args) if dest.startswith("tokenizer_") and "special" in dest]
     if args.tokenizer_type in HUGGING_FACE:
-        inner = tokenizer._tokenizer.tokenizer
+        inner = unwrapped(tokenizer)
         rules = (
             inner.backend_tokenizer.to_str() if inner.is_fast else sorted(inner.get_vocab().items())
         )
@@ -71,7 +70,7 @@ def fingerprint(
 
 def check_prepared(prefix: str, args: Namespace) -> None:
     """Instruction data that was prepared ahead must suit the run, as far as its record tells."""
-    dests = {flag: flag[2:].replace("-", "_") for flag in RAW_FLAGS}
+    dests = {flag: dest_of(flag) for flag in RAW_FLAGS}
     given = {f: d for f, d in dests.items() if getattr(args, d) != _default(f)}
     try:
         made_from = json.loads(path_of(prefix).read_bytes())["made_from"]
@@ -81,9 +80,7 @@ def check_prepared(prefix: str, args: Namespace) -> None:
         return
     flags = made_from["flags"]
     checked = (name for name in (*INSTRUCTION_ONLY, "max_samples") if name in given.values())
-    other = [
-        f"--{name.replace('_', '-')}" for name in checked if flags[name] != getattr(args, name)
-    ]
+    other = [flag_of(name) for name in checked if flags[name] != getattr(args, name)]
     if made_from["vocabulary"] != _vocabulary(load_tokenizer(args), args):
         other.append("tokenizer")
     if other:
@@ -100,20 +97,15 @@ def _default(flag: str) -> Any:
 def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:
     if args.tokenizer_type not in HUGGING_FACE:
         return None
-    tokens = sorted(tokenizer._tokenizer.tokenizer.get_vocab().items())
+    tokens = sorted(unwrapped(tokenizer).get_vocab().items())
     return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
 
 @contextmanager
 def locked(record: Path) -> Iterator[None]:
-    lock = record.with_name(f".{record.name}.lock")
     try:
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock):
-            try:
-                yield
-            finally:
-                lock.unlink(missing_ok=True)
+        with holding(record.with_name(f".{record.name}.lock")):
+            yield
     except OSError as error:
         raise AdapterError(f"cannot write the dataset in {record.parent}: {error}") from error
 
@@ -124,7 +116,3 @@ def _digest(path: str | Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise AdapterError(f"cannot read {path}: {error}") from error
-
-
-def note(message: str) -> None:
-    tqdm.write(f"preprocess: {message}", file=sys.stderr)

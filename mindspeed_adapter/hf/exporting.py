@@ -12,8 +12,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
+from mindspeed_adapter.checkpoints.names import EMBEDDING
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import files, peft, tokenizer
+from mindspeed_adapter.hf import files, folders, peft, tokenizer
 from mindspeed_adapter.hf.adapters import Merged
 from mindspeed_adapter.hf.families import read_config, read_origin, write_config
 from mindspeed_adapter.hf.importing import EXTRAS
@@ -54,7 +55,7 @@ def export_model(
             settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
             weights = _table(settings, published, config)[0]
             report(list(_leftovers(stored, weights)))
-            with files.locked(folder), files.staged(folder, peft.CONFIG) as staging:
+            with folders.locked(folder), folders.staged(folder, peft.CONFIG) as staging:
                 peft.write_adapter(stored, weights, staging, dtype)
                 tokenizer.write(tokens, staging)
             return
@@ -69,7 +70,7 @@ def export_model(
 
     if dtype:
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
-    with files.locked(folder), files.staged(folder, "config.json") as staging:
+    with folders.locked(folder), folders.staged(folder, "config.json") as staging:
         written = _write_shards(_tensors(stored, weights, origin), staging, shard_bytes)
         for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:
             config[entry] = origin.get("dtype") or written
@@ -110,9 +111,9 @@ def _use_one_epsilon(settings: Namespace) -> None:
 
 def _vocabulary(stored: Sharded | PerRank, published: dict, tokens: tokenizer.Found) -> int:
     """Every row that stands for a token. Where nothing says how many do, every row."""
-    shape = stored.shape(Weight("embedding.word_embeddings.weight", {}, cut=0))
+    shape = stored.shape(Weight(EMBEDDING, {}, cut=0))
     if not shape:
-        raise AdapterError("The checkpoint has no embedding.word_embeddings.weight.")
+        raise AdapterError(f"The checkpoint has no {EMBEDDING}.")
     if not (published or tokens.size):
         print(
             f"Nothing says which of the {shape[0]} rows of the vocabulary are padding, so all are "
