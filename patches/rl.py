@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("rl")
@@ -148,10 +149,6 @@ def is_rl(args: Namespace) -> bool:
     return getattr(args, "rollout_batch_size", None) is not None
 
 
-def _flag(dest: str) -> str:
-    return f"--{dest.replace('_', '-')}"
-
-
 @feature.translate
 def imply_megatron_flags(args: Namespace) -> None:
     if not is_rl(args):
@@ -186,7 +183,7 @@ def imply_megatron_flags(args: Namespace) -> None:
 @feature.check
 def check_flags(args: Namespace) -> Iterator[str]:
     if not is_rl(args):
-        if given := [f.name for f in feature.flags if getattr(args, f.dest) != f.default]:
+        if given := [f.name for f in feature.flags if f.is_set(args)]:
             yield (
                 f"{', '.join(given)}: only `-m mindspeed_adapter.train_rl` reads these, and it "
                 "needs --rollout-batch-size."
@@ -200,10 +197,10 @@ def check_flags(args: Namespace) -> Iterator[str]:
             yield f"RL needs {name}."
     for dest in OF_PRETRAINING:
         if getattr(args, dest) not in (None, False, -1):
-            yield f"{_flag(dest)} is not supported in RL. Remove it."
+            yield f"{flag_of(dest)} is not supported in RL. Remove it."
     for dest, reason in INCOMPATIBLE.items():
         if getattr(args, dest, None):
-            yield f"{_flag(dest)} is not supported in RL. {reason} Remove it."
+            yield f"{flag_of(dest)} is not supported in RL. {reason} Remove it."
     if not low:
         yield from _check_sizes(args)
     yield from (message for is_wrong, message in _pairs(args) if is_wrong)

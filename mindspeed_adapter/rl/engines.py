@@ -41,7 +41,7 @@ class Engine:
         replies: dict[int, Reply] = {}
 
         def ask_all() -> None:
-            ask = partial(self.client.generate, version=self.version, queue=len(requests))
+            ask = partial(self.client.generate, version=self.version or 0, queue=len(requests))
             threads = ThreadPoolExecutor(IN_FLIGHT)
             asked = {
                 threads.submit(ask, **x): n for n, x in enumerate(requests) if n not in replies

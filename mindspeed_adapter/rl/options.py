@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from megatron.training.arguments import parse_and_validate_args
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.messages import dest_of, flag_of
 from mindspeed_adapter.patches.rl import feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -51,7 +52,7 @@ def parse(words: list[str]) -> Namespace:
     typed = {word.partition("=")[0] for word in words}
     problems = [f"{why} Remove {name}." for name, why in UNREAD.items() if name in typed]
     for name, why in ZEROED.items():
-        dest = name.removeprefix("--").replace("-", "_")
+        dest = dest_of(name)
         if getattr(args, dest) and name in typed:
             problems.append(f"{name} must be 0 in RL. {why}")
         setattr(args, dest, 0.0)
@@ -66,5 +67,5 @@ def for_workers(args: Namespace, words: list[str]) -> list[str]:
     words = list(words)
     for dest in PATHS + ("hf_checkpoint",) * os.path.isdir(args.hf_checkpoint):
         if path := getattr(args, dest):
-            words += [f"--{dest.replace('_', '-')}", os.path.abspath(path)]
+            words += [flag_of(dest), os.path.abspath(path)]
     return words

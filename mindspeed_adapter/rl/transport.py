@@ -1,6 +1,5 @@
 """Carrying an update's parts to the receivers: through a shared folder, or by broadcast."""
 
-import os
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_adapter import platforms
+from mindspeed_adapter.data.disk import atomic_file
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.platforms.devices import default_device
 
@@ -22,11 +22,8 @@ def write_part(folder: Path, sender: int, index: int, part: bytes | memoryview) 
     path = folder / f"sender{sender:04d}_part{index:06d}.delta"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".partial").open("wb") as file:
+        with atomic_file(path) as file:
             file.write(part)
-            file.flush()
-            os.fsync(file.fileno())  # Other hosts read it next.
-        path.with_suffix(".partial").rename(path)
     except OSError as error:
         raise AdapterError(f"Cannot write the weight update {path}: {error}.") from error
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 
 @dataclass
@@ -29,13 +30,14 @@ def generate(model: Any, requests: list[Request]) -> None:
     rows = [[-1] * (width - len(request.prompt)) + request.prompt for request in requests]
     tokens = torch.tensor(rows, device=model.device)
     mask = (tokens >= 0).long()
-    tokens, positions, cache = tokens.clamp(min=0), (mask.cumsum(1) - 1).clamp(min=0), None
+    tokens, positions = tokens.clamp(min=0), (mask.cumsum(1) - 1).clamp(min=0)
+    cache = DynamicCache(config=model.config)
     while True:
         output = model(
             tokens,
             attention_mask=mask,
             position_ids=positions,
-            past_key_values=cache,
+            cache=cache,
             use_cache=True,
             logits_to_keep=1,
         )
@@ -50,7 +52,6 @@ def generate(model: Any, requests: list[Request]) -> None:
         going = [row for row, request in enumerate(requests) if not request.finish]
         if not going:
             return
-        cache = output.past_key_values
         if len(going) < len(requests):
             cache.batch_select_indices(torch.tensor(going, device=model.device))
         requests = [requests[row] for row in going]
