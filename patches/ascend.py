@@ -10,7 +10,10 @@ from mindspeed_adapter.patching.swap import swapped
 feature = Feature("ascend")
 
 
-feature.flag("--deterministic-mode", "On an NPU it also sets `HCCL_DETERMINISTIC`, if unset.")
+feature.flag(
+    "--deterministic-mode",
+    "On an NPU it also sets `HCCL_DETERMINISTIC` and `CLOSE_MATMUL_K_SHIFT`, if unset.",
+)
 feature.flag("--npu-deterministic", "`--deterministic-mode`.", status="alias", action="store_true")
 
 
@@ -19,12 +22,24 @@ def make_hccl_deterministic(args: Any) -> None:
     args.deterministic_mode = args.deterministic_mode or args.npu_deterministic
     if args.deterministic_mode and ON_NPU.holds():
         os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+        # Otherwise the order of a product's sums depends on where a row lies in its matrix.
+        os.environ.setdefault("CLOSE_MATMUL_K_SHIFT", "1")
+
+
+@feature.check
+def check_hccl_is_deterministic(args: Any) -> Iterator[str]:
+    is_off = os.environ.get("HCCL_DETERMINISTIC", "").lower() == "false"
+    if args.deterministic_mode and is_off and ON_NPU.holds():
+        yield (
+            "HCCL_DETERMINISTIC is false, so reductions would not repeat under "
+            "--deterministic-mode or --npu-deterministic. Unset it."
+        )
 
 
 @feature.check_config
 def refuse_float64(config: Any) -> Iterator[str]:
     if ON_NPU.holds() and config.moe_router_dtype == "fp64":
-        yield "--moe-router-dtype fp64: an NPU would compute it in fp32. Use fp32."
+        yield "--moe-router-dtype fp64: an NPU has no float64. Use fp32."
 
 
 @feature.wrap(

@@ -22,11 +22,14 @@ feature.flag(
     status="alias",
 )
 feature.flag(
-    "--attention-softmax-in-fp32", "Flash attention's softmax is always fp32.", status="no-effect"
+    "--attention-softmax-in-fp32",
+    "Flash attention's softmax is always fp32. Under `--no-use-flash-attn` it is Megatron's flag.",
+    status="no-effect",
 )
 feature.flag(
     "--apply-query-key-layer-scaling",
-    "It guards a half-precision softmax against overflow, and flash attention has none.",
+    "It guards a half-precision softmax against overflow, and flash attention has none. Under "
+    "`--no-use-flash-attn` it is Megatron's flag.",
     status="no-effect",
 )
 feature.flag(

@@ -15,6 +15,7 @@ feature = Feature("dispatch")
 LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
 RETIRE = "Megatron's dispatchers fuse and overlap without Transformer Engine."
 OVERLAP = "--moe-alltoall-overlap-comm"
+STAGES = 4
 
 feature.flag("--moe-permute-fusion", "Fused permute and unpermute, with one wait for the device.")
 feature.flag(
@@ -41,7 +42,7 @@ feature.flag(
     f"The most stages that `{OVERLAP}` cuts a layer into.",
     config="model",
     type=int,
-    default=4,
+    default=STAGES,
 )
 feature.flag(
     "--moe-fb-overlap",
@@ -69,6 +70,12 @@ def follow_synonyms(args: Namespace) -> None:
     args.moe_alltoall_overlap_comm |= args.moe_fb_overlap
     if args.moe_token_dispatcher_type == "alltoall_seq":
         args.moe_token_dispatcher_type = "alltoall"
+
+
+@feature.check
+def check_stages_are_read(args: Namespace) -> Iterator[str]:
+    if args.moe_alltoall_overlap_stages != STAGES and not args.moe_alltoall_overlap_comm:
+        yield f"--moe-alltoall-overlap-stages would have no effect. Add {OVERLAP}."
 
 
 @feature.check

@@ -39,9 +39,11 @@ feature.flag(
 )
 feature.flag(
     "--sparse-mode",
-    "It chooses how the attention kernel is told its mask, which here follows from the model.",
+    "0 to 4 choose how the attention kernel is told its mask, which here follows from the model. "
+    "Higher modes are other masks, and are not accepted.",
     status="no-effect",
     type=int,
+    choices=range(5),
 )
 feature.flag(
     "--use-fused-ring-attention-update",

@@ -17,6 +17,14 @@ DTYPES = {
     "exp_avg_dtype": ("fp32", "bf16"),
     "exp_avg_sq_dtype": ("fp32", "bf16"),
 }
+# Flags that only `--optimizer-cpu-offload` reads, with their arguments and defaults.
+OFFLOAD_OPTIONS = {
+    "--optimizer-offload-fraction": ("optimizer_offload_fraction", 1),
+    "--overlap-cpu-optimizer-d2h-h2d": ("overlap_cpu_optimizer_d2h_h2d", False),
+    "--no-pin-cpu-grads": ("pin_cpu_grads", True),
+    "--no-pin-cpu-params": ("pin_cpu_params", True),
+}
+SWAP_TIMES = 16
 SHORT = {"torch.float32": "fp32", "torch.bfloat16": "bf16"}
 
 for _name, _note in {
@@ -48,7 +56,7 @@ feature.flag(
     "With `--swap-optimizer`, at most one part in this many of the state is on the device.",
     config="optimizer",
     type=int,
-    default=16,
+    default=SWAP_TIMES,
 )
 feature.flag(
     "--o2-optimizer",
@@ -64,11 +72,19 @@ feature.flag(
 )
 
 
+def _dtype(settings: Any, name: str) -> str:
+    """Megatron's validation turns these from words into torch's dtypes."""
+    dtype = str(getattr(settings, name))
+    return SHORT.get(dtype, dtype)
+
+
 @feature.translate
 def translate_o2(args: Any) -> None:
     if args.o2_optimizer:
         args.use_precision_aware_optimizer = True
-        args.exp_avg_dtype = args.exp_avg_sq_dtype = "bf16"
+        for name in ("exp_avg_dtype", "exp_avg_sq_dtype"):
+            if _dtype(args, name) == "fp32":  # Any other was asked for, and is checked below.
+                setattr(args, name, "bf16")
     if args.o2_gradient and args.bf16:
         args.grad_reduce_in_bf16 = True
 
@@ -77,6 +93,20 @@ def translate_o2(args: Any) -> None:
 def check_o2_gradient(args: Any) -> Iterator[str]:
     if args.o2_gradient and not args.bf16:
         yield "--o2-gradient keeps gradients in bf16. Add --bf16, or remove the flag."
+
+
+@feature.check
+def check_options_are_read(args: Any) -> Iterator[str]:
+    given = [flag for flag, (dest, usual) in OFFLOAD_OPTIONS.items() if vars(args)[dest] != usual]
+    if given and not args.optimizer_cpu_offload:
+        yield f"{', '.join(given)} would have no effect. Add --optimizer-cpu-offload."
+    if args.swap_optimizer_times != SWAP_TIMES and not args.swap_optimizer:
+        yield "--swap-optimizer-times would have no effect. Add --swap-optimizer."
+    # Megatron says so only once the model has been built.
+    narrow = [name for name in (*DTYPES, "main_grads_dtype") if _dtype(args, name) != "fp32"]
+    if narrow and not any(getattr(args, name) for name in USERS):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in narrow)
+        yield f"{flags} must be fp32 without --use-precision-aware-optimizer. Add it."
 
 
 @feature.check
@@ -112,8 +142,7 @@ def check(settings: Any) -> Iterator[str]:
     if getattr(settings, "ckpt_convert_update_legacy_dist_opt_format", False):
         yield f"Converting a legacy checkpoint writes masters directly. Convert it without {flag}."
     for name, allowed in DTYPES.items():
-        dtype = str(getattr(settings, name))
-        if SHORT.get(dtype, dtype) not in allowed:
+        if (dtype := _dtype(settings, name)) not in allowed:
             yield (
                 f"--{name.replace('_', '-')} {dtype} needs Transformer Engine's scaled storage. "
                 f"Use {' or '.join(allowed)}."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.patches.dispatch import notice
 from mindspeed_adapter.patches.feature import OFF_CUDA, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -44,13 +45,16 @@ def merge_spellings(args: Any) -> None:
 
 @feature.check
 def check(args: Any) -> Iterator[str]:
+    given = [x.name for x in feature.flags if x.parsing and getattr(args, x.dest) != x.default]
     if not args.profile:
+        if given:  # Not an error: scripts keep these, and switch --profile on and off.
+            notice(f"Without --profile nothing is traced, despite {', '.join(given)}.")
         return
     if not OFF_CUDA.holds():
-        for flag in feature.flags:
-            if flag.parsing and getattr(args, flag.dest) != flag.default:
-                yield f"{flag.name} is not read by Megatron's profilers for CUDA. Remove it."
+        yield from (f"{x} is not read by Megatron's profilers for CUDA. Remove it." for x in given)
         return
+    if args.skip_train:
+        yield "--profile traces training iterations, and --skip-train has none. Remove one."
     if args.profile_step_start >= args.profile_step_end != -1:
         yield "--profile-step-end is the first iteration not traced. Set it above the start."
     if outside := [rank for rank in args.profile_ranks if not 0 <= rank < args.world_size]:

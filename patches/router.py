@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mindspeed_adapter.patches.feature import ON_NPU, Feature
+from mindspeed_adapter.patches.feature import Feature
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("router")
@@ -53,8 +53,8 @@ feature.flag(
 )
 feature.flag(
     "--topk-softmax-in-fp32",
-    "Megatron always computes the router's scores, and chooses among them, in fp32.",
-    status="no-effect",
+    "What Megatron's router always does: it computes scores, and chooses among them, in fp32.",
+    status="alias",
     action="store_true",
 )
 for _flag in ("--moe-device-level-aux-loss-coeff", "--moe-comm-aux-loss-coeff"):
@@ -140,8 +140,6 @@ def check_routing(config: Any) -> Iterator[str]:
         )
     if "sinkhorn" in _balancing(config) and (config.fix_router or config.norm_topk_prob):
         yield f"{BALANCING} sinkhorn takes neither --fix-router nor --norm-topk-prob. Remove them."
-    if config.moe_router_dtype == "fp64" and ON_NPU.holds():
-        yield "An NPU has no float64. Use --moe-router-dtype fp32."
 
 
 def _check_groups(config: Any) -> Iterator[str]:

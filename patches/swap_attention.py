@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from mindspeed_adapter.patches.dispatch import notice
 from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
 
 feature = Feature("swap_attention")
@@ -15,6 +16,7 @@ MODULES = {
     "self_attention": "self_attention",
     "post_attention_norm": "pre_mlp_layernorm",
 }
+EVERY_MODULE = ",".join(MODULES)
 
 feature.flag(
     "--swap-attention",
@@ -25,9 +27,9 @@ feature.flag(
 )
 feature.flag(
     "--swap-modules",
-    f"What `--swap-attention` covers. The default is all: `{','.join(MODULES)}`.",
+    f"What `--swap-attention` covers. The default is all: `{EVERY_MODULE}`.",
     config="model",
-    default=",".join(MODULES),
+    default=EVERY_MODULE,
 )
 feature.flag(
     "--mla-swap-core-attn-out",
@@ -39,8 +41,32 @@ feature.flag(
 
 @feature.translate
 def swap_core_output(args: Any) -> None:
-    if args.mla_swap_core_attn_out and not args.swap_attention:
-        args.swap_attention, args.swap_modules = True, "self_attention"
+    if not args.mla_swap_core_attn_out:
+        return
+    if not args.swap_attention and args.swap_modules == EVERY_MODULE:
+        args.swap_modules = "self_attention"
+    elif "self_attention" not in args.swap_modules.split(","):
+        args.swap_modules += ",self_attention"
+    args.swap_attention = True
+
+
+@feature.check
+def check_there_is_something_to_swap(args: Any) -> Iterator[str]:
+    if not args.swap_attention:
+        if args.swap_modules != EVERY_MODULE:
+            yield "--swap-modules would have no effect. Add --swap-attention."
+        return
+    if pattern := args.hybrid_layer_pattern or args.hybrid_override_pattern:
+        if "*" not in pattern:
+            yield "--swap-attention would have no effect: the stack has no attention. Remove it."
+        if args.recompute_num_layers and args.recompute_granularity is None:
+            yield (
+                "--swap-attention cannot choose the MLPs of a Mamba stack to recompute. Remove "
+                "--recompute-num-layers, or add --recompute-granularity full."
+            )
+    # Not an error: MindSpeed-LLM's own scripts pass the two together.
+    if args.recompute_granularity == "full" and args.recompute_method == "uniform":
+        notice("--swap-attention has nothing to swap: `uniform` recomputes every layer whole.")
 
 
 @feature.check_config

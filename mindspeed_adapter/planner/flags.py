@@ -13,7 +13,7 @@ from mindspeed_adapter.data.tokenizer import SENTENCEPIECE
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import flags as hf_flags
 from mindspeed_adapter.hf.source import Source
-from mindspeed_adapter.patches import checkpoint_save, router, tuning
+from mindspeed_adapter.patches import ascend, checkpoint_save, tuning
 from mindspeed_adapter.patches.feature import Condition
 from mindspeed_adapter.patches.rl import is_rl
 from mindspeed_adapter.patching.swap import swapped
@@ -42,7 +42,7 @@ def validate(words: list[str]) -> Namespace:
     with (
         swapped(arguments, validate_args=partial(_without_files, arguments.validate_args)),
         swapped(checkpoint_save.feature, checks=checks),
-        swapped(router, ON_NPU=Condition("npu", lambda: True)),
+        swapped(ascend, ON_NPU=Condition("npu", lambda: True)),
         swapped(Source, download=_nothing, open=_nothing),
         swapped(hf_flags, keep_cache=_nothing),
     ):

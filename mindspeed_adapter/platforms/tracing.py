@@ -64,7 +64,8 @@ def tracing(args: Namespace, train_step: Callable) -> Iterator[Callable]:
         elif profiler is not None:
             profiler.step()
         elif number >= first - 1:
-            profiler = stack.enter_context(make_profiler(args, first - number, last - first + 1))
+            start = max(first, number)  # Later, if --iterations-to-skip has passed over `first`.
+            profiler = stack.enter_context(make_profiler(args, start - number, last - start + 1))
         return train_step(*more, **kwargs)
 
     with ExitStack() as stack:

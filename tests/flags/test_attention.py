@@ -16,7 +16,7 @@ HYBRID = {"context_parallel_algo": "hybrid_cp_algo", "ulysses_degree_in_cp": 2}
 CASES = [
     (PLAIN, {}),
     (PACK, {}),
-    (PACK, HYBRID),
+    (PACK, HYBRID | {"swap_attention": True}),
     (Task("window"), {"context_parallel_algo": "kvallgather_cp_algo"}),
 ]
 

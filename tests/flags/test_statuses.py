@@ -12,6 +12,7 @@ from megatron.training import arguments
 from mindspeed_adapter import cli
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches import architectures, mindspeed_flags, pipeline, saved_model
+from mindspeed_adapter.patches.dispatch import notice
 from mindspeed_adapter.patches.feature import FEATURES, all_flags
 from tests.flags.names import USED
 
@@ -23,6 +24,9 @@ assert "torch" not in sys.modules
 """
 REFUSED = "--tp-2d --tp-x 2 --compress-ratios 4 128 --rope-factor 4 --fp8-format e4m3"
 SPEC = "--spec mindspeed_llm.tasks.models.spec"
+SWAP = "--swap-optimizer --use-distributed-optimizer"
+MAMBA = "--mamba-num-groups 1 --hybrid-layer-pattern"
+UNIFORM = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 
 
 @pytest.fixture(scope="module")
@@ -127,8 +131,52 @@ def test_a_mindspeed_checkpoint_restores_its_aliases(validated):
         ("--fix-sub-seq-length 4 --reset-attention-mask --no-use-flash-attn", "flash attention"),
         ("--fix-sub-seq-length 17 --reset-attention-mask", "is above --seq-length 16"),
         ("--tokenizer-padding-side left", "Only `right`"),
+        ("--overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-grads", "h2d, --no-pin-cpu-grads would"),
+        (f"{SWAP} --optimizer-offload-fraction 0.5", "Add --optimizer-cpu-offload"),
+        ("--swap-optimizer-times 4", "Add --swap-optimizer"),
+        ("--exp-avg-dtype bf16", "must be fp32 without --use-precision-aware-optimizer"),
+        (f"{SWAP} --o2-optimizer --exp-avg-dtype fp8", "--exp-avg-dtype fp8 needs"),
+        ("--swap-modules input_norm", "Add --swap-attention"),
+        (f"{MAMBA} M- --swap-attention", "the stack has no attention"),
+        (f"{MAMBA} M* --swap-attention --recompute-num-layers 1", "cannot choose the MLPs"),
+        ("--moe-alltoall-overlap-stages 2", "Add --moe-alltoall-overlap-comm"),
+        ("--profile --skip-train", "--skip-train has none"),
     ],
 )
 def test_a_flag_that_could_not_work_is_an_error(validated, flags, message):
     with pytest.raises(AdapterError, match=message):
         validated(flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (f"--swap-attention {UNIFORM}", "nothing to swap"),
+        ("--profile-level level1", "nothing is traced, despite --profile-level"),
+    ],
+)
+def test_an_idle_flag_that_scripts_pass_is_announced(validated, capsys, flags, message):
+    notice.cache_clear()
+    validated(flags)
+    assert message in capsys.readouterr().out
+
+
+def test_a_sparse_mode_that_is_another_mask_is_not_accepted(validated, capsys):
+    validated("--sparse-mode 4")
+    with pytest.raises(SystemExit):
+        validated("--sparse-mode 5")
+    assert "--sparse-mode: invalid choice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "modules"),
+    [
+        ("", "self_attention"),
+        ("--swap-attention", "input_norm,self_attention,post_attention_norm"),
+        ("--swap-attention --swap-modules input_norm", "input_norm,self_attention"),
+        ("--swap-modules input_norm", "input_norm,self_attention"),
+    ],
+)
+def test_swapping_mlas_output_adds_to_the_modules(validated, flags, modules):
+    args = validated("--mla-swap-core-attn-out", flags)
+    assert (args.swap_attention, args.swap_modules) == (True, modules)

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import weakref
 from unittest import mock
 
@@ -99,6 +100,18 @@ def test_op_modes_reach_hccl():
     assert found["tp"] is None
 
 
+def test_determinism_reaches_canns_switches():
+    from mindspeed_adapter.patches import ascend
+
+    args = argparse.Namespace(deterministic_mode=False, npu_deterministic=True)
+    with mock.patch.dict(os.environ):
+        ascend.make_hccl_deterministic(args)
+        assert os.environ["CLOSE_MATMUL_K_SHIFT"] == "1"
+        assert not any(ascend.check_hccl_is_deterministic(args))
+        os.environ["HCCL_DETERMINISTIC"] = "False"
+        assert "Unset it" in next(ascend.check_hccl_is_deterministic(args))
+
+
 def profile_args(folder, **options):
     from mindspeed_adapter.patches.profiler import feature
 
@@ -126,20 +139,28 @@ def test_options_reach_the_ascend_profiler(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("done", "end", "traced"), [(0, 5, [3, 4]), (3, 5, [4]), (2, -1, [3, 4, 5, 6]), (4, 5, [])]
+    ("run", "end", "traced"),
+    [
+        ([1, 2, 3, 4, 5, 6], 5, [3, 4]),
+        ([4, 5, 6], 5, [4]),
+        ([3, 4, 5, 6], -1, [3, 4, 5, 6]),
+        ([5, 6], 5, []),
+        ([1, 4, 5, 6], 6, [4, 5]),
+    ],
 )
-def test_the_ascend_profiler_records_the_iterations_asked_for(tmp_path, done, end, traced):
+def test_the_ascend_profiler_records_the_iterations_asked_for(tmp_path, run, end, traced):
     """torch_npu's own schedule runs. Only what would call CANN is replaced."""
     from torch_npu.profiler import profiler
 
-    args = profile_args(tmp_path, profile_step_start=3, profile_step_end=end, iteration=done)
+    args = profile_args(tmp_path, profile_step_start=3, profile_step_end=end, iteration=run[0] - 1)
     args.train_iters, cann = 6, mock.Mock()
     with (
         mock.patch.object(profiler, "_ProfInterface", return_value=cann),
         tracing(args, cann.iteration) as step,
     ):
-        for args.curr_iteration in range(done, 6):
-            step(args.curr_iteration + 1)
+        for number in run:
+            args.curr_iteration = number - 1
+            step(number)
     calls = [call.args[0] if call[0] == "iteration" else call[0] for call in cann.mock_calls]
     assert calls.count("analyse") == bool(traced)
     if traced:
