@@ -60,6 +60,7 @@ def test_activations_wait_on_the_host():
     with pretend_job(1):
         mpu.initialize_model_parallel(create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
+        held_by_layers()  # The first attention makes the kernel's mask, which stays.
         plain, nothing = held_by_layers()
         kept, hosted = held_by_layers(swap_attention=True)
         fewer, _ = held_by_layers(swap_attention=True, recompute_num_layers=2)

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from itertools import count, product
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.harness import start_megatron
 from mindspeed_adapter.lora.linear import adapt
 from mindspeed_adapter.patching.swap import swapped
-from tests.support import llama
+from tests.support import llama, mamba
 from tests.support.parity import assert_parity
 from tests.support.ranks import run_ranks
 from tests.training.test_llama_parity import CHEAP, FULL, OVERLAPS, SP2, TP2
@@ -36,6 +37,7 @@ SCHEDULES = {
     ("row", False, True): "xAxAxA... x",
 }
 KEYS = count()
+SWAPS = "--swap-attention --recompute-num-layers 1 --swap-optimizer"
 
 
 def make(kind, sequence_parallel, frozen=False, lora=False, skip_bias_add=False, **options):
@@ -167,11 +169,15 @@ def test_single_layers():
 @pytest.mark.parametrize(
     ("reference", "flags"),
     [
-        (llama.reference, f"{SP2} --use-ascend-coc --coc-parallel-num 7 {CHEAP} {OVERLAPS}"),
+        (
+            llama.reference,
+            f"{SP2} --use-ascend-coc --coc-parallel-num 7 {CHEAP} {OVERLAPS} {SWAPS}",
+        ),
         (llama.reference, f"{TP2} --use-ascend-mc2 {FULL}"),
         (peft_reference, f"{SP2} --use-ascend-coc --coc-fused-kernel --coc-mode 2 {FULL}"),
+        (partial(mamba.reference, 2), f"{SP2} --use-ascend-coc {CHEAP}"),
     ],
-    ids=["sequence parallelism", "all-reduce", "LoRA"],
+    ids=["sequence parallelism, swapped", "all-reduce", "LoRA", "Mamba"],
 )
 def test_three_steps_match_transformers(reference, flags):
     assert_parity(reference(), 2, flags)
