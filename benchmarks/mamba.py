@@ -42,7 +42,7 @@ class MegatronMamba(MegatronTrainer):
     def build_config(self, **options: Any) -> Any:
         sizes = {"expand": EXPAND, "head_dim": HEAD, "state_dim": STATE, "chunk_size": CHUNK}
         named = {f"mamba_{name}": size for name, size in sizes.items()}
-        return super().build_config(mamba_num_groups=1, **named, **options)
+        return super().build_config(mamba_num_groups=1, **named | options)
 
     def build_model(self) -> torch.nn.Module:
         from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -57,5 +57,6 @@ def measure() -> list[dict[str, Any]]:
         "transformers": Remote(TransformersMamba),
         "adapter": Remote(MegatronMamba),
         "adapter, cheap recomputation": Remote(partial(MegatronMamba, **CHEAP)),
+        "adapter, chunks of 128": Remote(partial(MegatronMamba, mamba_chunk_size=128)),
     }
     return compare(trainers, {"transformers": "transformers"})

@@ -2,11 +2,11 @@
 
 import functools
 import importlib.util
-import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import dest_of, say
 from mindspeed_adapter.patches.feature import OFF_CUDA, WITHOUT_TE, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -91,7 +91,7 @@ def check_overlap(settings: Any) -> Iterator[str]:
             yield f"{typed} needs --moe-token-dispatcher-type alltoall. Add it."
     if not WITHOUT_TE.holds():
         for flag in (OVERLAP, "--gemm-gradient-accumulation-fusion"):
-            if getattr(settings, flag[2:].replace("-", "_")):
+            if getattr(settings, dest_of(flag)):
                 yield f"{flag} does not work beside Transformer Engine. Remove the flag."
 
 
@@ -102,7 +102,7 @@ def check_overlap(settings: Any) -> Iterator[str]:
 )
 def choose_dispatcher(original: Callable, self: Any) -> None:
     if (self.moe_token_dispatcher_type == "flex" or self.moe_enable_deepep) and not _has_flex(self):
-        notice("DeepEP cannot run here, so --moe-token-dispatcher-type is alltoall.")
+        say("DeepEP cannot run here, so --moe-token-dispatcher-type is alltoall.")
         self.moe_token_dispatcher_type, self.moe_enable_deepep = "alltoall", False
         self.moe_flex_dispatcher_backend = "deepep"  # The default, which `alltoall` insists on.
     if not WITHOUT_TE.holds():
@@ -110,10 +110,10 @@ def choose_dispatcher(original: Callable, self: Any) -> None:
     with swapped(self, moe_permute_fusion=False):
         original(self)
     if _is_staged(self) and (reason := _obstacle(self)):
-        notice(f"--moe-permute-fusion and {OVERLAP} are off: Megatron's dispatcher runs {reason}.")
+        say(f"--moe-permute-fusion and {OVERLAP} are off: Megatron's dispatcher runs {reason}.")
         self.moe_permute_fusion = self.moe_alltoall_overlap_comm = False
     if self.moe_alltoall_overlap_comm and self.expert_model_parallel_size == 1:
-        notice(f"{OVERLAP} has nothing to hide at --expert-model-parallel-size 1.")
+        say(f"{OVERLAP} has nothing to hide at --expert-model-parallel-size 1.")
 
 
 def _has_flex(config: Any) -> bool:
@@ -133,12 +133,6 @@ def _obstacle(config: Any) -> str | None:
 
 
 @functools.cache
-def notice(text: str) -> None:
-    """Say something once, on the first rank."""
-    if os.environ.get("RANK", "0") == "0":
-        print(f"mindspeed_adapter: {text}", flush=True)
-
-
 @feature.wrap(
     f"{LAYER}.__init__",
     "The dispatcher is not a submodule of the spec.",

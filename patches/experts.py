@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.patches.dispatch import notice
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patches.feature import Feature
 
 feature = Feature("experts")
@@ -68,7 +68,7 @@ def extend_experts_over_tp(args: Namespace) -> None:
     if not getattr(args, "ep_is_extended", False):
         args.expert_model_parallel_size *= args.tensor_model_parallel_size
         args.ep_is_extended = True
-        notice(f"{EXTEND} makes {EP} {args.expert_model_parallel_size} and {ETP} 1.")
+        say(f"{EXTEND} makes {EP} {args.expert_model_parallel_size} and {ETP} 1.")
 
 
 @feature.check

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import dest_of, flag_of
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 
 feature = Feature("mla")
@@ -75,7 +76,7 @@ def check_logits_are_kept_once(args: Namespace) -> Iterator[str]:
 @feature.check_config
 def check_up_projections(settings: Any) -> Iterator[str]:
     for flag in ("--mla-mm-split", "--recompute-mla-up-proj"):
-        if not getattr(settings, flag[2:].replace("-", "_")):
+        if not getattr(settings, dest_of(flag)):
             continue
         if not settings.multi_latent_attention:
             yield f"{flag} would have no effect. Add --multi-latent-attention."
@@ -92,7 +93,7 @@ def check_mla(config: Any) -> Iterator[str]:
         return
     for name in WIDTHS:
         if (width := getattr(config, name)) is not None and width < 1:
-            yield f"--{name.replace('_', '-')} is {width}. Make it at least 1, or remove the flag."
+            yield f"{flag_of(name)} is {width}. Make it at least 1, or remove the flag."
     if config.qk_pos_emb_head_dim % 2:
         yield "--qk-pos-emb-head-dim must be even, since RoPE rotates pairs of channels."
     if config.rotary_percent != 1:

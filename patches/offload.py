@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -105,7 +106,7 @@ def check_options_are_read(args: Any) -> Iterator[str]:
     # Megatron says so only once the model has been built.
     narrow = [name for name in (*DTYPES, "main_grads_dtype") if _dtype(args, name) != "fp32"]
     if narrow and not any(getattr(args, name) for name in USERS):
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in narrow)
+        flags = ", ".join(flag_of(name) for name in narrow)
         yield f"{flags} must be fp32 without --use-precision-aware-optimizer. Add it."
 
 
@@ -115,7 +116,7 @@ def check(settings: Any) -> Iterator[str]:
     user = next((name for name in ("o2_optimizer", *USERS) if getattr(settings, name, False)), None)
     if user is None:
         return
-    flag = f"--{user.replace('_', '-')}"
+    flag = flag_of(user)
     if not WITHOUT_TE_OR_APEX.holds():
         if settings.swap_optimizer:
             yield (
@@ -144,7 +145,7 @@ def check(settings: Any) -> Iterator[str]:
     for name, allowed in DTYPES.items():
         if (dtype := _dtype(settings, name)) not in allowed:
             yield (
-                f"--{name.replace('_', '-')} {dtype} needs Transformer Engine's scaled storage. "
+                f"{flag_of(name)} {dtype} needs Transformer Engine's scaled storage. "
                 f"Use {' or '.join(allowed)}."
             )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from mindspeed_adapter.checkpoints.slots import drop_noop_layers
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import Feature
 from mindspeed_adapter.patches.layout import MAMBA_SPEC
 
@@ -58,7 +59,7 @@ def _stage_sizes(args: Namespace) -> list[int]:
     empty, layers, pp = args.empty_slots, args.num_layers or 0, args.pipeline_model_parallel_size
     name = "--noop-layers" if empty else "--num-layer-list"
     others = [*OTHER_LAYOUTS, *(["num_layer_list"] if empty else VIRTUAL)]
-    if given := [f"--{dest.replace('_', '-')}" for dest in others if getattr(args, dest)]:
+    if given := [flag_of(dest) for dest in others if getattr(args, dest)]:
         raise AdapterError(f"{name} and {given[0]} both lay out the pipeline. Pass only one.")
     pattern = args.hybrid_layer_pattern or args.hybrid_override_pattern
     if pattern or getattr(args, "is_hybrid_model", False) or MAMBA_SPEC in (args.spec or ()):

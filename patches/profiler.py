@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.patches.dispatch import notice
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patches.feature import OFF_CUDA, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -48,7 +48,7 @@ def check(args: Any) -> Iterator[str]:
     given = [x.name for x in feature.flags if x.parsing and getattr(args, x.dest) != x.default]
     if not args.profile:
         if given:  # Not an error: scripts keep these, and switch --profile on and off.
-            notice(f"Without --profile nothing is traced, despite {', '.join(given)}.")
+            say(f"Without --profile nothing is traced, despite {', '.join(given)}.")
         return
     if not OFF_CUDA.holds():
         yield from (f"{x} is not read by Megatron's profilers for CUDA. Remove it." for x in given)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -17,7 +18,7 @@ feature.flag(
 )
 SWITCHES = ("recompute_norm", "recompute_activation_function")
 for _switch in SWITCHES:
-    _name = f"--{_switch.replace('_', '-')}"
+    _name = flag_of(_switch)
     feature.flag(
         f"{_name}-num-layers",
         f"Limit `{_name}` to this many layers of a stage, after the `--recompute-num-layers`.",
@@ -36,7 +37,7 @@ feature.flag(
 def check_counts(config: Any) -> Iterator[str]:
     counts = {x: n for x in SWITCHES if (n := getattr(config, f"{x}_num_layers")) is not None}
     for switch, count in counts.items():
-        name = f"--{switch.replace('_', '-')}"
+        name = flag_of(switch)
         if count < 0 or not getattr(config, switch):
             yield f"{name}-num-layers must be 0 or more, and needs {name}."
     if counts or config.enable_recompute_layers_per_pp_rank:

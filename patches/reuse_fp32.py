@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -52,7 +53,7 @@ def check(settings: Any, ddp_config: Any = None) -> Iterator[str]:
         )
     for name, reason in CONFLICTS.items():
         if getattr(settings, name, False) or getattr(ddp_config, name, False):
-            other = f"--{name.replace('_', '-')}"
+            other = flag_of(name)
             yield f"{flag} cannot be used with {other}, which {reason}. Remove one of the two."
 
 

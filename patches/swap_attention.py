@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mindspeed_adapter.patches.dispatch import notice
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patches.feature import WITHOUT_TE_OR_APEX, Feature
 
 feature = Feature("swap_attention")
@@ -66,7 +66,7 @@ def check_there_is_something_to_swap(args: Any) -> Iterator[str]:
             )
     # Not an error: MindSpeed-LLM's own scripts pass the two together.
     if args.recompute_granularity == "full" and args.recompute_method == "uniform":
-        notice("--swap-attention has nothing to swap: `uniform` recomputes every layer whole.")
+        say("--swap-attention has nothing to swap: `uniform` recomputes every layer whole.")
 
 
 @feature.check_config

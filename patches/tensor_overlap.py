@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mindspeed_adapter.patches.dispatch import notice
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patches.feature import WITHOUT_TE, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -46,10 +46,10 @@ for _flag, _note in {
 def follow_synonyms(args: Namespace) -> None:
     args.use_ascend_coc |= args.use_ascend_mc2 or args.mla_up_proj_tp_overlap
     if args.use_ascend_coc and args.coc_mode in (0, 1):
-        notice(f"--coc-mode {args.coc_mode} switches {COC} off.")
+        say(f"--coc-mode {args.coc_mode} switches {COC} off.")
         args.use_ascend_coc, args.coc_parallel_num = False, None
     elif args.use_ascend_coc and args.tensor_model_parallel_size == 1:
-        notice(f"{COC} has nothing to hide at --tensor-model-parallel-size 1.")
+        say(f"{COC} has nothing to hide at --tensor-model-parallel-size 1.")
 
 
 @feature.check

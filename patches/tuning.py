@@ -44,8 +44,9 @@ feature.flag(
 feature.flag("--no-shuffle", "Train on instruction samples in their order.", action="store_true")
 feature.flag(
     "--padded-samples",
-    "No batch is short, since one epoch runs on into the next.",
-    status="no-effect",
+    "No batch is short, since one epoch runs on into the next, as in Megatron. No sample is "
+    "repeated to fill a batch.",
+    status="alias",
     action="store_true",
 )
 

@@ -13,6 +13,7 @@ from mindspeed_adapter.data.tokenizer import SENTENCEPIECE
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import flags as hf_flags
 from mindspeed_adapter.hf.source import Source
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patches import ascend, checkpoint_save, tuning
 from mindspeed_adapter.patches.feature import Condition
 from mindspeed_adapter.patches.rl import is_rl
@@ -56,13 +57,13 @@ def validate(words: list[str]) -> Namespace:
             with swapped(args, mock_data=True, fake_process_group=True):
                 check_launcher_flags(args)
         except AdapterError as error:  # The plan holds for a script of the user's own, too.
-            _say(f"The adapter's launchers would refuse the job. {' '.join(str(error).split())}")
+            say(f"The adapter's launchers would refuse the job. {' '.join(str(error).split())}")
     vars(args).update(dict.fromkeys(AFTER_VALIDATION), lr=args.lr or 1.0)
     if not args.train_samples:
         args.train_iters = args.train_iters or 10**9
     if args.moe_expert_capacity_factor is not None and not args.moe_pad_expert_input_to_capacity:
         args.moe_expert_capacity_factor = None  # The choice is marked in floats.
-        _say("No token is dropped here, whatever --moe-expert-capacity-factor.")
+        say("No token is dropped here, whatever --moe-expert-capacity-factor.")
     return args
 
 
@@ -78,7 +79,7 @@ def _without_engine_flags(words: list[str]) -> list[str]:
 def _without_files(validate_args: Callable, args: Namespace, defaults: dict) -> Any:
     vars(args).update(dict.fromkeys(FILES))
     if args.enable_hf2mg_convert and args.load and not os.path.exists(args.load):
-        _say(f"{args.load} is absent, so the flags alone describe the model.")
+        say(f"{args.load} is absent, so the flags alone describe the model.")
         args.enable_hf2mg_convert, args.model_type_hf, args.mg_save_dir = False, None, None
     problem = _replace_absent_tokenizer(args)
     try:
@@ -106,12 +107,8 @@ def _replace_absent_tokenizer(args: Namespace) -> str | None:
         if kind not in SENTENCEPIECE:
             return f"{absent or 'No tokenizer is named'}, so the vocabulary is unknown. {remedy}"
         args.vocab_size, args.is_vocabulary_assumed = ASSUMED_VOCABULARY, True
-        _say(f"{absent}, so {ASSUMED_VOCABULARY:,} tokens are assumed. {remedy}")
+        say(f"{absent}, so {ASSUMED_VOCABULARY:,} tokens are assumed. {remedy}")
     return None
-
-
-def _say(text: str) -> None:
-    print(f"mindspeed_adapter: {text}")
 
 
 def _nothing(*args: Any) -> None:

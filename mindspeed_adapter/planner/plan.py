@@ -8,6 +8,7 @@ from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.lora import model as lora
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.rl import is_rl
 from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.planner.advice import advise
@@ -96,7 +97,7 @@ def _described(stage: Stage) -> dict[str, Any]:
 
 
 def _limits(args: Namespace) -> Iterator[str]:
-    if flags := [f"--{x.replace('_', '-')}" for x in NOT_MODELLED if getattr(args, x, None)]:
+    if flags := [flag_of(x) for x in NOT_MODELLED if getattr(args, x, None)]:
         yield f"Not modelled: {', '.join(flags)}."
     if args.num_experts and not args.fix_router:
         yield "Every expert gets an equal share of the tokens here. A busier rank needs more."
