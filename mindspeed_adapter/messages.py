@@ -1,5 +1,7 @@
 """The wording that messages share, and notices. Importing this loads neither torch nor Megatron."""
 
+import functools
+
 
 def flag_of(dest: str) -> str:
     """The flag that sets an argument: `--seq-length` for `seq_length`."""
@@ -22,3 +24,9 @@ def say(text: str, rank: int | None = None) -> None:
     from megatron.training import print_rank_0
 
     print_rank_0(f"mindspeed_adapter: {text}", rank)
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    """For a config's checks: a launch builds its config several times."""
+    say(text)

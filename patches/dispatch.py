@@ -1,12 +1,11 @@
 """Fused permutation of tokens, and all-to-all hidden behind the experts."""
 
-import functools
 import importlib.util
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.messages import dest_of, say
+from mindspeed_adapter.messages import dest_of, say_once
 from mindspeed_adapter.patches.feature import OFF_CUDA, WITHOUT_TE, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -102,7 +101,7 @@ def check_overlap(settings: Any) -> Iterator[str]:
 )
 def choose_dispatcher(original: Callable, self: Any) -> None:
     if (self.moe_token_dispatcher_type == "flex" or self.moe_enable_deepep) and not _has_flex(self):
-        say("DeepEP cannot run here, so --moe-token-dispatcher-type is alltoall.")
+        say_once("DeepEP cannot run here, so --moe-token-dispatcher-type is alltoall.")
         self.moe_token_dispatcher_type, self.moe_enable_deepep = "alltoall", False
         self.moe_flex_dispatcher_backend = "deepep"  # The default, which `alltoall` insists on.
     if not WITHOUT_TE.holds():
@@ -110,10 +109,12 @@ def choose_dispatcher(original: Callable, self: Any) -> None:
     with swapped(self, moe_permute_fusion=False):
         original(self)
     if _is_staged(self) and (reason := _obstacle(self)):
-        say(f"--moe-permute-fusion and {OVERLAP} are off: Megatron's dispatcher runs {reason}.")
+        say_once(
+            f"--moe-permute-fusion and {OVERLAP} are off: Megatron's dispatcher runs {reason}."
+        )
         self.moe_permute_fusion = self.moe_alltoall_overlap_comm = False
     if self.moe_alltoall_overlap_comm and self.expert_model_parallel_size == 1:
-        say(f"{OVERLAP} has nothing to hide at --expert-model-parallel-size 1.")
+        say_once(f"{OVERLAP} has nothing to hide at --expert-model-parallel-size 1.")
 
 
 def _has_flex(config: Any) -> bool:
@@ -132,7 +133,6 @@ def _obstacle(config: Any) -> str | None:
     return "--moe-pad-expert-input-to-capacity" if config.moe_pad_expert_input_to_capacity else None
 
 
-@functools.cache
 @feature.wrap(
     f"{LAYER}.__init__",
     "The dispatcher is not a submodule of the spec.",

@@ -52,6 +52,8 @@ def check(settings: Any, ddp_config: Any = None) -> Iterator[str]:
             "own. Remove the flag; Transformer Engine has --use-precision-aware-optimizer instead."
         )
     for name, reason in CONFLICTS.items():
+        if name == "use_precision_aware_optimizer" and getattr(settings, "o2_optimizer", False):
+            continue  # The user did not pass it.
         if getattr(settings, name, False) or getattr(ddp_config, name, False):
             other = flag_of(name)
             yield f"{flag} cannot be used with {other}, which {reason}. Remove one of the two."

@@ -1,10 +1,11 @@
 """Which layers have experts, and how tokens are routed to them."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from mindspeed_adapter.messages import say
 from mindspeed_adapter.patches.feature import Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -29,13 +30,6 @@ feature.flag(
     action="store_true",
 )
 feature.flag(
-    "--norm-topk-prob",
-    "Divide the chosen experts' weights by their sum, before the scaling factor. Megatron does so "
-    "anyway, except with `--moe-router-pre-softmax` or top-1.",
-    config="model",
-    action="store_true",
-)
-feature.flag(
     "--fix-router",
     "For benchmarks: deal the tokens to the experts in turn, with the real top-k weights.",
     config="model",
@@ -43,6 +37,13 @@ feature.flag(
 )
 # The flags above need experts.
 NEED_EXPERTS = list(feature.flags)
+feature.flag(
+    "--norm-topk-prob",
+    "Divide the chosen experts' weights by their sum, before the scaling factor. Megatron does so "
+    "anyway, except with `--moe-router-pre-softmax` or top-1.",
+    config="model",
+    action="store_true",
+)
 feature.flag(
     "--router-gating-in-fp32",
     "`--moe-router-dtype fp32`.",
@@ -69,6 +70,8 @@ for _flag in ("--moe-device-level-aux-loss-coeff", "--moe-comm-aux-loss-coeff"):
 
 BALANCING = "--moe-router-load-balancing-type"
 GROUPS, GROUP_TOPK = "--moe-router-num-groups", "--moe-router-group-topk"
+# MindSpeed's own balancing types, and the one that balances as each does.
+REFUSED_TYPES = {"softmax_topk": "none", "pai_megatron_aux_loss": "aux_loss"}
 
 
 def _balancing(settings: Any) -> list[str]:
@@ -80,8 +83,35 @@ def _shared_size(args: Namespace) -> int:
     return args.n_shared_experts * (args.moe_ffn_hidden_size or args.ffn_hidden_size or 0)
 
 
+@feature.wrap(
+    "megatron.training.arguments:_add_moe_args",
+    "Parse MindSpeed's balancing types, so that their refusal can name what to pass.",
+    retire="Never.",
+)
+def parse_refused_types(original: Callable, parser: ArgumentParser) -> ArgumentParser:
+    parser = original(parser)
+    action = parser._option_string_actions[BALANCING]
+    action.choices = [*(action.choices or ()), *REFUSED_TYPES]
+    return parser
+
+
+@feature.refuse
+def refuse_types(args: Namespace) -> Iterator[str]:
+    for kind in REFUSED_TYPES.keys() & _balancing(args):
+        yield (
+            f"{BALANCING} {kind} is not supported here, since it overrides other routing flags. "
+            f"To route alike, pass {REFUSED_TYPES[kind]} with --moe-router-pre-softmax, and remove "
+            f"any --seq-aux, {GROUPS} and {GROUP_TOPK}."
+        )
+
+
 @feature.translate
 def to_upstream_flags(args: Namespace) -> None:
+    # MindSpeed-LLM's own scripts have both of these idle flags, so they are no errors.
+    if args.norm_topk_prob and not args.num_experts:
+        say("--norm-topk-prob has nothing to normalise without --num-experts.")
+    if args.seq_aux and args.num_experts and not args.moe_aux_loss_coeff:
+        say("--seq-aux adds no loss without --moe-aux-loss-coeff.")
     if not args.num_experts:
         return
     dense, pattern = args.first_k_dense_replace or 0, args.moe_layer_freq
@@ -112,14 +142,8 @@ def check_translations(args: Namespace) -> Iterator[str]:
                 f"--n-shared-experts {args.n_shared_experts} makes {_shared_size(args)} channels, "
                 "and --moe-shared-expert-intermediate-size another number. Give one of them."
             )
-    if args.seq_aux and "seq_aux_loss" not in _balancing(args):
+    if args.seq_aux and not {"seq_aux_loss", *REFUSED_TYPES} & {*_balancing(args)}:
         yield f"--seq-aux does not combine with that {BALANCING}. List seq_aux_loss there instead."
-    if (
-        args.seq_aux
-        and not isinstance(args.moe_aux_loss_coeff, list)
-        and not args.moe_aux_loss_coeff
-    ):
-        yield "--seq-aux would have no effect. Add --moe-aux-loss-coeff."
 
 
 @feature.check_config

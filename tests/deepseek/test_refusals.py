@@ -47,7 +47,8 @@ CAUSES = {
     "--n-shared-experts 1 --fix-router": "--n-shared-experts, --fix-router would have no effect",
     SPEC: "The DeepSeek spec needs --multi-latent-attention",
     "--spec mindspeed_llm.tasks.models.spec.other layer_spec": "the adapter has only",
-    f"{MOE} --seq-aux": "Add --moe-aux-loss-coeff",
+    f"{MOE} --moe-router-load-balancing-type softmax_topk": "pass none with --moe-router-pre-",
+    f"{MOE} --moe-router-load-balancing-type pai_megatron_aux_loss --seq-aux": "pass aux_loss with",
     f"{MLA} --qk-l2-norm": "MLA has no L2 norm",
     f"{MLA} --add-qkv-bias": "MLA's projections have no bias",
     f"{MLA} --rope-type rope --rotary-seq-len-interpolation-factor 2": "MLA does not read",
@@ -130,6 +131,8 @@ MEANINGS = {
         "moe_shared_expert_intermediate_size": 24,
         "moe_router_load_balancing_type": "seq_aux_loss",
     },
+    f"{MOE} --seq-aux": {"moe_aux_loss_coeff": 0},
+    "--norm-topk-prob": {"num_moe_experts": None},
     f"{MLA} {SPEC} --position-embedding-type yarn --yarn-beta-fast 7 --rotary-scaling-factor 3": {
         "beta_fast": 7,
         "beta_slow": 1,
@@ -157,7 +160,8 @@ def test_flags_become_upstreams_and_an_installed_mindspeed_llm_is_not_imported(t
     (tmp_path / "mindspeed_llm/__init__.py").write_text("raise SystemExit('It patches Megatron.')")
     outcome = run_ranks(1, read_each, tmp_path)
     assert outcome.results == [(MEANINGS, False)]
-    assert "YaRN's factor is 4, not 3" in outcome.log
+    for notice in ("YaRN's factor is 4, not 3", "--seq-aux adds no loss", "nothing to normalise"):
+        assert outcome.log.count(notice) == 1
 
 
 @pytest.mark.parametrize("module", layout.SPECS.values())

@@ -12,7 +12,6 @@ from megatron.training import arguments
 from mindspeed_adapter import cli
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patches import architectures, mindspeed_flags, pipeline, saved_model
-from mindspeed_adapter.patches.dispatch import notice
 from mindspeed_adapter.patches.feature import FEATURES, all_flags
 from tests.flags.names import USED
 
@@ -136,6 +135,7 @@ def test_a_mindspeed_checkpoint_restores_its_aliases(validated):
         ("--swap-optimizer-times 4", "Add --swap-optimizer"),
         ("--exp-avg-dtype bf16", "must be fp32 without --use-precision-aware-optimizer"),
         (f"{SWAP} --o2-optimizer --exp-avg-dtype fp8", "--exp-avg-dtype fp8 needs"),
+        ("--use-distributed-optimizer --bf16 --o2-optimizer --reuse-fp32-param", "^--reuse.* --o2"),
         ("--swap-modules input_norm", "Add --swap-attention"),
         (f"{MAMBA} M- --swap-attention", "the stack has no attention"),
         (f"{MAMBA} M* --swap-attention --recompute-num-layers 1", "cannot choose the MLPs"),
@@ -156,7 +156,6 @@ def test_a_flag_that_could_not_work_is_an_error(validated, flags, message):
     ],
 )
 def test_an_idle_flag_that_scripts_pass_is_announced(validated, capsys, flags, message):
-    notice.cache_clear()
     validated(flags)
     assert message in capsys.readouterr().out
 
