@@ -26,7 +26,7 @@ def against_transformers(results: dict[str, Rows]) -> Figure:
         values = [row[column] for name in SHAPES for row in results[name] if row["model"] == model]
         bars = axes.barh(list(SHAPES.values()), values, 0.6, color=BLUE)
         axes.bar_label(bars, fmt=label, label_type="center", color="white")
-        axes.axvline(peer, color=GREY, linestyle="--")
+        axes.axvline(peer, color=GREY, linestyle="--", zorder=0)
         axes.set_xticks([peer], ["transformers"])
         axes.set(title=title, xlim=(0, 1.1 * max(*values, peer)), ylim=(len(values) - 0.5, -0.5))
     return figure
