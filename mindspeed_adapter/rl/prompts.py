@@ -12,6 +12,8 @@ from mindspeed_adapter.data.files import find_files
 from mindspeed_adapter.data.rows import ReadOptions, Row, read_rows
 from mindspeed_adapter.errors import AdapterError
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 @dataclass
 class Prompt:
@@ -83,6 +85,14 @@ def _text(args: Namespace, row: Row, tokenizer: Any) -> str:
             f"{row.place}: a prompt is text, or a list of messages with a role and content, not "
             f"{given!r:.60}."
         )
+    for turn in given:  # A template may drop a role that it does not know, and print None.
+        is_empty = turn["role"] == "user" and not turn["content"]
+        is_missing = turn["content"] is None and not turn.get("tool_calls")
+        if turn["role"] not in ROLES or is_empty or is_missing:
+            raise AdapterError(
+                f"{row.place}: a message needs content, and a role among {', '.join(ROLES)}. It "
+                f"is {turn!r:.60}."
+            )
     if not args.apply_chat_template:
         raise AdapterError(f"{row.place}: the prompt is messages. Add --apply-chat-template.")
     options = {} if args.enable_thinking is None else {"enable_thinking": args.enable_thinking}
