@@ -7,6 +7,8 @@ import sys
 import time
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from mindspeed_adapter import cli
 from tests.planner.runs import commands, plans
@@ -86,9 +88,11 @@ def test_a_pipeline_holds_no_more_micro_batches_than_a_step_has():
 
 def launch_flags(script, folder):
     """The flags of the first launch in an example, at full size and with paths that are absent."""
-    (folder / "torchrun").write_text('#!/bin/sh\necho "$@"\nexit 1\n')
-    (folder / "torchrun").chmod(0o755)
+    for launcher, prefix in (("torchrun", ""), ("python", " -m ")):
+        (folder / launcher).write_text(f'#!/bin/sh\necho "{prefix}$@"\nexit 1\n')
+        (folder / launcher).chmod(0o755)
     names = ("DATA", "HF_DIR", "LOAD_DIR", "SAVE_DIR", "WORK_DIR", "TOKENIZER_MODEL", "MASTER_ADDR")
+    names += ("TORCH_DIST_DIR", "PROMPTS", "EVAL")
     environ = {name: name for name in names} | {"NODE_RANK": "0", "PATH": f"{folder}:/usr/bin:/bin"}
     done = subprocess.run([ROOT / "examples" / script], env=environ, capture_output=True, text=True)
     return done.stdout.partition(" -m ")[2].split()[1:]
@@ -116,3 +120,28 @@ def test_the_other_examples_are_planned_as_they_stand(tmp_path):
     }
     found = plans(*((8, launch_flags(script, tmp_path)) for script in totals))
     assert [plan["parameters"]["total"] for plan in found] == list(totals.values())
+
+
+@pytest.mark.recipe
+def test_the_glm_recipe_is_planned_from_its_config_alone(tmp_path):
+    config = AutoConfig.for_model(
+        "glm4_moe",
+        num_hidden_layers=92,
+        first_k_dense_replace=3,
+        hidden_size=5120,
+        intermediate_size=12288,
+        head_dim=128,
+        n_routed_experts=160,
+        moe_intermediate_size=1536,
+        attention_bias=True,
+        use_qk_norm=True,
+        routed_scaling_factor=2.5,
+        rope_theta=1e6,
+    )
+    config.save_pretrained(tmp_path / "model")
+    with torch.device("meta"):
+        total = AutoModelForCausalLM.from_config(config).num_parameters()
+    (plan,) = plans(
+        (64, launch_flags("glm-rl.sh", tmp_path), ["--hf-checkpoint", tmp_path / "model"])
+    )
+    assert plan["parameters"]["total"] == total == 352_797_814_784
