@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from mindspeed_adapter.ops.attention_npu import compressed_mask
 from mindspeed_adapter.platforms.tracing import make_profiler, tracing
 from tests.npu.test_platform import pretend_job
 
@@ -57,6 +58,8 @@ def held_by_layers(**options):
 def test_activations_wait_on_the_host():
     from megatron.core import mpu, tensor_parallel
 
+    # A fake tensor of an earlier test's mode would get a new storage at each use, and be swapped.
+    compressed_mask.cache_clear()
     with pretend_job(1):
         mpu.initialize_model_parallel(create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(0)

@@ -2,12 +2,15 @@
 
 import multiprocessing
 import os
+import random
 import socket
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, repeat
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -16,6 +19,9 @@ import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
+# Below the ports of Ray and the engines. The two test workers take the even and the odd ones.
+_OWN = range(2200 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 2, 5800, 2)
+_PORTS = chain.from_iterable(repeat(random.SystemRandom().sample(_OWN, len(_OWN)), 10))
 
 
 @dataclass
@@ -29,9 +35,12 @@ class RankFailed(AssertionError):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The kernel could hand one of its own range to any connection before our user binds it."""
+    for port in _PORTS:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port is free.")
 
 
 def kill_tree(pid):
