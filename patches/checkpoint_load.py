@@ -2,8 +2,9 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mindspeed_adapter.checkpoints.names import chunk_keys
@@ -59,6 +60,19 @@ def read_older_pickles(original: Callable, *args: Any, **kwargs: Any) -> Any:
         if exit.__context__ is None:  # --exit-on-missing-checkpoint
             raise
         raise AdapterError(f"The checkpoint cannot be loaded. {exit.__context__}") from exit
+
+
+@feature.wrap(
+    f"{MODULE}:load_args_from_checkpoint",
+    "It reads before the checkpoint is checked, so a damaged file ends in a traceback.",
+    retire="Never.",
+)
+def name_the_damage(original: Callable, args: Namespace, *more: Any, **kwargs: Any) -> Any:
+    from mindspeed_adapter.checkpoints.locate import reading_alone
+
+    root = getattr(args, by_name(original, args, *more, **kwargs).get("load_arg", "load"))
+    with reading_alone(args, Path(root)) if root and not args.enable_msc else nullcontext():
+        return original(args, *more, **kwargs)
 
 
 @feature.wrap(

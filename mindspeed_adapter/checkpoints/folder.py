@@ -1,5 +1,6 @@
 """A checkpoint folder: a tracker file, and the iteration folders that it may name."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from mindspeed_adapter.data.disk import atomic_file
@@ -16,6 +17,15 @@ def iteration_folder(root: Path, iteration: int) -> Path:
 def set_aside(folder: Path) -> Path:
     """Where an iteration folder waits while a new one takes its name."""
     return folder.with_name(f".replaced_{folder.name}")
+
+
+def recovered_folder(root: Path, iteration: int) -> Path:
+    """An iteration's folder, put back if a job was killed between the renames that replace it."""
+    folder = iteration_folder(root, iteration)
+    if not folder.exists():
+        with suppress(OSError):  # There is none, or another rank was first.
+            set_aside(folder).rename(folder)
+    return folder
 
 
 def read_tracker(root: Path) -> int | None:

@@ -1,12 +1,13 @@
 """Finding the checkpoint to load, and checking that every node has all of it."""
 
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatron.training import checkpointing
-from torch.distributed.checkpoint import FileSystemReader, Metadata
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader, Metadata
 
 from mindspeed_adapter.checkpoints import extended
 from mindspeed_adapter.checkpoints import folder as folders
@@ -48,17 +49,13 @@ def locate(args: Namespace, load: str | None) -> Located | None:
             _check_fresh_start(args, root)
         return None
 
-    folder = folders.iteration_folder(root, iteration)
-    if not folder.exists():
-        with suppress(OSError):  # A job was killed between the two renames that replace a folder.
-            folders.set_aside(folder).rename(folder)
+    folder = folders.recovered_folder(root, iteration)
     gather(None)
     names = {path.name for path in folder.glob("*")}
     if not has_shared_storage():
         names = set().union(*gather(names))
     with together():
-        if not names:
-            raise AdapterError(f"The checkpoint {folder} is missing or empty. {RESTORE}")
+        _require_files(folder, names)
     found = Located(root, iteration, _format(names, args))
     if found.format == "torch":
         _check_rank_files(found, names, args)
@@ -70,6 +67,32 @@ def locate(args: Namespace, load: str | None) -> Located | None:
             if is_first and tracked is not None and folders.read_tracker(root) != tracked:
                 folders.write_tracker(root, tracked)
     return found
+
+
+@contextmanager
+def reading_alone(args: Namespace, root: Path) -> Iterator[None]:
+    """Around a read before the ranks meet: if it fails, name the damaged file.
+
+    The check comes afterwards, since a node need not have the shards of the others yet.
+    """
+    iteration = args.ckpt_step or folders.read_tracker(root)
+    folder = None if iteration is None else folders.recovered_folder(root, iteration)
+    try:
+        yield
+    except AdapterError:
+        raise
+    except (Exception, CheckpointException):
+        if folder:
+            names = {path.name for path in folder.glob("*")}
+            _require_files(folder, names)
+            if _format(names, args) == "torch_dist":
+                require_whole_shards(folder, is_shared=not args.no_shared_storage)
+        raise
+
+
+def _require_files(folder: Path, names: set[str]) -> None:
+    if not names:
+        raise AdapterError(f"The checkpoint {folder} is missing or empty. {RESTORE}")
 
 
 def _agreed_iteration(root: Path) -> int | None:
@@ -146,7 +169,7 @@ def _check_shards(found: Located) -> None:
     is_first = is_first_on_node()
     with together():
         if is_first:
-            require_whole_shards(found.folder)
+            require_whole_shards(found.folder, is_shared=has_shared_storage())
 
 
 def read_index(folder: Path) -> Metadata:
@@ -160,7 +183,7 @@ def read_index(folder: Path) -> Metadata:
         ) from error
 
 
-def require_whole_shards(folder: Path) -> None:
+def require_whole_shards(folder: Path, is_shared: bool = True) -> None:
     """Refuse a `torch_dist` checkpoint with a file that is shorter than its index says."""
     ends: dict[str, int] = {}
     for part in read_index(folder).storage_data.values():
@@ -171,7 +194,7 @@ def require_whole_shards(folder: Path) -> None:
     for name, end in sorted(ends.items()):
         path = folder / name
         if not path.is_file():
-            hint = f" {UNSHARED}" if has_shared_storage() else ""
+            hint = f" {UNSHARED}" if is_shared else ""
             raise AdapterError(f"The checkpoint file {path} is missing. {RESTORE}{hint}")
         if (size := path.stat().st_size) < end:
             raise AdapterError(

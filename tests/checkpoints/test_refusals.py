@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
-from mindspeed_adapter.checkpoints.folder import TRACKER
+from mindspeed_adapter.checkpoints.folder import TRACKER, set_aside
 from tests.checkpoints.jobs import DISTRIBUTED, entries
+
+ARGUMENTS = "--use-checkpoint-args"  # It reads the checkpoint before the ranks meet.
 
 
 @pytest.fixture(scope="module")
@@ -29,11 +31,12 @@ def saved(train, tmp_path_factory):
         ("torch_dist", "metadata.json"),
     ],
 )
-def test_a_truncated_file_is_named(train, saved, tmp_path, format, name):
+@pytest.mark.parametrize("flag", ["", ARGUMENTS])
+def test_a_truncated_file_is_named(train, saved, tmp_path, format, name, flag):
     folder = shutil.copytree(saved / format, tmp_path / "copy")
     path = folder / "iter_0000002" / name
     os.truncate(path, path.stat().st_size - 9)
-    error = train.error(1, DISTRIBUTED, "--load", folder)
+    error = train.error(1, DISTRIBUTED, flag, "--load", folder)
     assert str(path) in error
     assert "truncated" in error
 
@@ -75,19 +78,28 @@ def test_no_checkpoint_is_a_first_launch_unless_one_was_meant(train, saved, tmp_
     assert "Pass the folder above" in train.error(1, "--load", saved / "torch/iter_0000002")
 
 
-def test_a_tracker_must_name_a_checkpoint(train, tmp_path):
+@pytest.mark.parametrize("flag", ["", ARGUMENTS])
+def test_a_tracker_must_name_a_checkpoint(train, tmp_path, flag):
     (tmp_path / TRACKER).write_text("")
-    assert f"{TRACKER} holds ''" in train.error(1, "--load", tmp_path)
+    assert f"{TRACKER} holds ''" in train.error(1, flag, "--load", tmp_path)
     (tmp_path / TRACKER).write_text("7")
-    assert "iter_0000007 is missing" in train.error(1, "--load", tmp_path)
+    assert "iter_0000007 is missing" in train.error(1, flag, "--load", tmp_path)
+    (tmp_path / "iter_0000007").mkdir()
+    assert "iter_0000007 is missing or empty" in train.error(1, flag, "--load", tmp_path)
 
 
-def test_reading_the_arguments_refuses_a_truncated_file(train, saved, tmp_path):
-    folder = shutil.copytree(saved / "torch", tmp_path / "copy")
-    os.truncate(folder / "iter_0000002/mp_rank_00/model_optim_rng.pt", 100)
-    assert "model_optim_rng.pt is truncated" in train.error(
-        1, "--use-checkpoint-args --load", folder
-    )
+def test_reading_the_arguments_names_a_shard_that_lost_them(train, saved, tmp_path):
+    folder = shutil.copytree(saved / "torch_dist", tmp_path / "copy")
+    for shard in folder.glob("*/*.distcp"):
+        os.truncate(shard, 100)
+    assert "__0_0.distcp is truncated" in train.error(1, ARGUMENTS, "--load", folder)
+
+
+@pytest.mark.parametrize("flag", ["", ARGUMENTS])
+def test_a_folder_that_a_killed_job_had_set_aside_loads(train, saved, tmp_path, flag):
+    root = shutil.copytree(saved / "torch_dist", tmp_path / "copy")
+    (root / "iter_0000002").rename(set_aside(root / "iter_0000002"))
+    assert list(train(1, DISTRIBUTED, flag, "--load", root).losses) == [3, 4]
 
 
 def test_flags_that_cannot_save_are_refused_at_the_start(train, tmp_path):
