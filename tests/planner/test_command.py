@@ -1,9 +1,7 @@
 """What `plan` prints, refuses and advises."""
 
 import json
-import os
 import subprocess
-import sys
 import time
 
 import pytest
@@ -12,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mindspeed_adapter import cli
 from tests.planner.runs import commands, plans
+from tests.support.python import run_python
 from tests.support.training import LLAMA, ROOT, TINY
 
 JOB = f"{TINY} {LLAMA}"
@@ -98,17 +97,24 @@ def launch_flags(script, folder):
     return done.stdout.partition(" -m ")[2].split()[1:]
 
 
+# Linux starts a process's peak at its parent's, so a fresh interpreter is the parent, not pytest.
+WITH_PEAK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
+
+
 @pytest.mark.recipe
 def test_kimi_k2_at_full_size_takes_a_minute_and_4_gib_at_most(tmp_path):
-    command = [sys.executable, "-m", "mindspeed_adapter", "plan", "--json", "--world-size=64"]
+    command = ["-m", "mindspeed_adapter", "plan", "--json", "--world-size=64"]
     command += ["--", *launch_flags("kimi-k2.sh", tmp_path)]
     start = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as process:
-        plan = json.load(process.stdout)
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0 and plan["parameters"]["total"] == 23_098_285_056
+    done = run_python("-c", WITH_PEAK, *command, cwd=tmp_path)
     assert time.monotonic() - start < 60
-    assert 4 * usage.ru_maxrss < 4 * 2**20  # The largest of at most four processes, in KiB.
+    assert json.loads(done.stdout)["parameters"]["total"] == 23_098_285_056
+    largest = 1024 * int(done.stderr.split()[-1])  # Of at most four processes, which hold torch.
+    assert 2**27 < largest < 4 * 2**30 / 4
 
 
 @pytest.mark.recipe
