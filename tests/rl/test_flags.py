@@ -1,0 +1,72 @@
+"""Flags that no logged figure shows reach the requests, the placement and the sync."""
+
+import json
+import random
+
+import ray
+
+from mindspeed_adapter.rl import engines, job, loop
+from tests.rl.jobs import train_rl
+from tests.support.rl import rl_flags, write_task
+
+
+def show(kind, value):
+    print(f"{kind}: {json.dumps(value)}", flush=True)
+
+
+def shown(log, kind):
+    lines = (line.partition(": ") for line in log.splitlines())
+    return [json.loads(text) for name, _, text in lines if name == kind]
+
+
+def encoding(rank):
+    return rank.encoder._encoding
+
+
+def limits(host):
+    return host.receiver._chunk_bytes, host.receiver._workers
+
+
+def show_what_arrives():
+    generate, placement, run = engines.generate, job.Placement, loop.Loop.run
+
+    def show_requests(running, groups):
+        show("requests", groups)
+        return generate(running, groups)
+
+    def show_bundles(bundles, resource):
+        show("bundles", bundles)
+        return placement([(size, None) for size, _ in bundles], resource)  # The node has no label.
+
+    def show_sync(self, *prompts):
+        show("encodings", ray.get([rank.__ray_call__.remote(encoding) for rank in self.job.ranks]))
+        show("limits", ray.get([host.__ray_call__.remote(limits) for host in self.job.receivers]))
+        run(self, *prompts)
+
+    engines.generate, job.Placement, loop.Loop.run = show_requests, show_bundles, show_sync
+
+
+def test_sampling_placement_and_sync_flags_arrive(model, tmp_path):
+    flags = rl_flags(
+        model,
+        1,
+        "--num-rollout 1 --rollout-top-p 0.9 --rollout-stop-token-ids 3 25 --rollout-seed 7",
+        ["--eval-prompt-data", "few", write_task(tmp_path / "few.jsonl", 50)],
+        "--eval-top-p 0.5 --eval-max-response-len 4 --n-samples-per-eval-prompt 3",
+        "--actor-num-nodes 2 --actor-node-label site=near --rollout-node-label site=far",
+        "--update-weight-mode delta --update-weight-encoding deltas",
+        "--sglang-update-weight-delta-chunk-bytes 2048 --sglang-update-weight-delta-read-workers 3",
+    )
+    log = train_rl(flags, show_what_arrives)
+    assert shown(log, "bundles") == [[[1, "site=near"], [1, "site=near"], [1, "site=far"]]]
+    assert shown(log, "encodings") == [["deltas", "deltas"]]
+    assert shown(log, "limits") == [[[2048, 3]]]
+
+    before, rollout, after = shown(log, "requests")
+    assert before == after  # Evaluations differ only by the weights.
+    for groups, sizes, top_p, length in ((before, [3] * 2, 0.5, 4), (rollout, [2] * 4, 0.9, 6)):
+        assert [len(group) for group in groups] == sizes
+        for request in (request for group in groups for request in group):
+            assert (request["top_p"], request["max_new_tokens"]) == (top_p, length)
+            assert request["stop_token_ids"] == [3]  # 25 is past the vocabulary.
+    assert rollout[0][0]["sampling_seed"] == random.Random("7 1").getrandbits(31)
