@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -122,9 +121,12 @@ def take_settings_from_checkpoint(original: Callable, args: Any, *more: Any, **k
     retire=RETIRE,
 )
 def record_tokenizer(original: Callable, args: Any) -> Any:
-    from mindspeed_adapter.hf.tokenizer import reading_config, record
+    from mindspeed_adapter.data.model_config import reading_config
+    from mindspeed_adapter.hf.families import plain_config
+    from mindspeed_adapter.hf.tokenizer import record
 
-    with reading_config() if _has_model(args) else nullcontext():
+    # transformers cannot read Kimi-K2's own config without running the code beside it.
+    with reading_config(plain_config) if _has_model(args) else reading_config():
         tokenizer = original(args)
     record(args, tokenizer)
     return tokenizer

@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from mindspeed_adapter.data.model_config import reading_config
 from mindspeed_adapter.errors import AdapterError
 
 HUGGING_FACE = ("PretrainedFromHF", "HuggingFaceTokenizer")
@@ -48,8 +49,9 @@ def load_tokenizer(args: Namespace) -> Any:
 
     translate_tokenizer_flags(args)
     try:
-        # Padding the vocabulary needs a parallel layout, and changes no token.
-        tokenizer = build_tokenizer(Namespace(**{**vars(args), "pad_vocab_size": False}))
+        with reading_config():
+            # Padding the vocabulary needs a parallel layout, and changes no token.
+            tokenizer = build_tokenizer(Namespace(**{**vars(args), "pad_vocab_size": False}))
     except Exception as error:  # Each library has its own types for an unusable file.
         source = f" from {args.tokenizer_model}" if args.tokenizer_model else ""
         raise AdapterError(f"cannot load {args.tokenizer_type}{source}: {error}") from error

@@ -5,6 +5,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
+from mindspeed_adapter.data.model_config import decode_config
 from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf import deepseek, fp8, llama, mamba, moe
 from mindspeed_adapter.hf.options import require
@@ -60,8 +61,7 @@ def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
         )
     try:
         # transformers supplies each family's defaults, and edits what it is given.
-        decoded = json.loads(json.dumps(plain), object_hook=_special_float)
-        settings = family.settings(AutoConfig.for_model(**decoded))
+        settings = family.settings(AutoConfig.for_model(**decode_config(json.dumps(plain))))
     except AdapterError:
         raise
     except Exception as error:  # Its validators raise many types.
@@ -71,11 +71,6 @@ def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
         if value is None or (type(value) in (int, float) and not _is_in_range(dest, value)):
             raise AdapterError(f"{entry} cannot be {value}. Correct it.")
     return family, settings
-
-
-def _special_float(entries: dict[str, Any]) -> Any:
-    """transformers writes infinity as {"__float__": "Infinity"}."""
-    return float(entries["__float__"]) if "__float__" in entries else entries
 
 
 def _is_in_range(dest: str, value: float) -> bool:

@@ -4,17 +4,15 @@ import os
 import shutil
 import sys
 from argparse import Namespace
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, SENTENCEPIECE, require_vocabulary
 from mindspeed_adapter.errors import AdapterError, require_version
-from mindspeed_adapter.hf.families import plain_config
-from mindspeed_adapter.hf.files import read_json, write_json
+from mindspeed_adapter.hf.files import write_json
 from mindspeed_adapter.hf.source import locate
-from mindspeed_adapter.patching.swap import swapped
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -61,17 +59,6 @@ def copy_tokenizer(source: Path, target: Path) -> None:
 def copy_generation_config(source: Path, target: Path) -> None:
     for path in source.glob("generation_config.json"):
         shutil.copyfile(path, target / path.name)
-
-
-def reading_config() -> AbstractContextManager:
-    """transformers reads config.json to choose a tokenizer's class.
-
-    It stops at a BOM, and cannot read Kimi-K2's without running the code beside it.
-    """
-    from transformers import PreTrainedConfig
-
-    read = staticmethod(lambda path: plain_config(read_json(Path(path))))
-    return swapped(PreTrainedConfig, _dict_from_json_file=read)
 
 
 def record(args: Namespace, tokenizer: Any) -> None:

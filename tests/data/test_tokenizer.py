@@ -105,6 +105,14 @@ def test_a_folder_with_no_vocabulary_is_refused(tmp_path):
         load("--tokenizer-name-or-path", tmp_path)
 
 
+def test_a_config_beside_it_may_have_a_bom_and_an_infinity(hf_folder, tmp_path):
+    folder = edited(hf_folder, tmp_path)
+    config = {"model_type": "mamba2", "time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    (folder / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    found, plain = (load("--tokenizer-name-or-path", x) for x in (folder, hf_folder))
+    assert found.tokenize("The for statement") == plain.tokenize("The for statement")
+
+
 def test_append_eod_needs_an_end_token(preprocess, hf_folder, tmp_path, capsys):
     tokenizer = ["--tokenizer-name-or-path", edited(hf_folder, tmp_path, eos_token=None)]
     assert preprocess(TEXTS, "--append-eod", tokenizer=tokenizer) == 1

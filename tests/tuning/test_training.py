@@ -18,6 +18,7 @@ from mindspeed_adapter.data.instructions import prefixes
 from mindspeed_adapter.data.samples import best_fit
 from mindspeed_adapter.patching import wrap
 from tests.hf.models import command, save_model, tensors
+from tests.mamba.test_weights import random_model
 from tests.support.ranks import run_ranks
 from tests.support.recipes import run_recipe
 from tests.support.tokenizers import train_hf_tokenizer
@@ -80,6 +81,13 @@ def test_each_sample_is_a_sequence(flags, model, tmp_path, ranks, layout):
     assert losses(log) == their_curve(model, [[sample] for sample in prepared(tmp_path / "P")])
 
 
+def packs(samples):
+    lengths = numpy.array([len(ids) for ids, _ in samples])
+    rows = [[samples[i] for i in pack] for pack in best_fit(numpy.arange(40), lengths, 192)]
+    assert min(map(len, rows[:8])) > 1
+    return rows
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
@@ -89,15 +97,29 @@ def test_each_sample_is_a_sequence(flags, model, tmp_path, ranks, layout):
     ],
 )
 def test_packs(flags, model, tmp_path, ranks, layout):
-    log, samples = tune(ranks, flags, layout), prepared(tmp_path / "P")
-    lengths = numpy.array([len(ids) for ids, _ in samples])
-    rows = [[samples[i] for i in pack] for pack in best_fit(numpy.arange(40), lengths, 192)]
-    assert min(map(len, rows[:8])) > 1
+    log, rows = tune(ranks, flags, layout), packs(prepared(tmp_path / "P"))
     if "neat" not in layout:  # One long sample, since each attends to those before it.
         rows = [
             [[functools.reduce(list.__add__, x) for x in zip(*row, strict=True)]] for row in rows
         ]
     assert losses(log) == their_curve(model, rows)
+
+
+@pytest.mark.parametrize(
+    "layout", [f"--no-pad-to-seq-lengths --pad-to-multiple-of 3 {PP2}", f"--neat-pack {CP2}"]
+)
+def test_mamba_carries_no_state_from_padding_or_another_sample(flags, model, tmp_path, layout):
+    random_model().save_pretrained(mamba := tmp_path / "mamba")
+    AutoTokenizer.from_pretrained(model).save_pretrained(mamba)
+    log, samples = tune(2, flags, layout, "--hf-model", mamba), prepared(tmp_path / "P")
+    rows = packs(samples) if "--neat-pack" in layout else [[sample] for sample in samples]
+    assert losses(log) == their_curve(mamba, rows)
+
+
+def test_a_batch_runs_on_into_the_next_epoch(flags, model, tmp_path):
+    six = write(tmp_path / "six.json", alpaca_rows()[:6])
+    log = tune(1, flags, "--padded-samples --data-path", six)
+    assert losses(log) == their_curve(model, [[x] for x in prepared(tmp_path / "P")] * 2)
 
 
 @given(st.lists(st.integers(1, 50), max_size=60))

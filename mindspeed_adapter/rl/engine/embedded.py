@@ -11,9 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from mindspeed_adapter import platforms
+from mindspeed_adapter.data.model_config import decode_config, reading_config
 from mindspeed_adapter.hf.families import plain_config
-from mindspeed_adapter.hf.files import read_json
-from mindspeed_adapter.hf.tokenizer import reading_config
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.rl.engine.sampling import Request, generate
@@ -23,7 +22,8 @@ GATHERING = 0.02  # Seconds without a new request, after which a batch starts.
 
 
 def load_model(folder: str) -> Any:
-    config = AutoConfig.for_model(**plain_config(read_json(Path(folder, "config.json"))))
+    entries = decode_config(Path(folder, "config.json").read_bytes())
+    config = AutoConfig.for_model(**plain_config(entries))
     # Mapped weights would change under the engine while a receiver patches their file.
     model, found = AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype="auto", disable_mmap=True, output_loading_info=True
@@ -36,7 +36,7 @@ def load_model(folder: str) -> Any:
 class Engine:
     def __init__(self, folder: str, version: str) -> None:
         self.folder, self.version, self.model = folder, version, load_model(folder)
-        with reading_config():
+        with reading_config(plain_config):
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.waiting: list[tuple[Request, asyncio.Future]] = []
         self.running: list[tuple[Request, asyncio.Future]] = []
