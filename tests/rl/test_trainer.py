@@ -16,6 +16,7 @@ from mindspeed_adapter.rl.objective import Sample
 from mindspeed_adapter.rl.trainer import Trainer
 from mindspeed_adapter.rl.weights import Publisher
 from tests.hf.models import command
+from tests.support import npu
 from tests.support.ranks import run_ranks
 from tests.support.rl import glm, rl_flags
 
@@ -145,11 +146,18 @@ def differentiate(flags, cases, runs):
     return {i: found[id(s)] for i, s in enumerate(samples) if id(s) in found}, weights, results
 
 
-def assert_matches(model, cases, expected, ranks, layout, runs):
+def differentiate_in_lane(*args):
+    npu.enter_lane()
+    found = differentiate(*args)
+    assert all(npu.calls[f"npu_{x}"] for x in ("fusion_attention_grad", "grouped_matmul"))
+    return found
+
+
+def assert_matches(model, cases, expected, ranks, layout, runs, work=differentiate):
     flags = f"--fp32 --rollout-temperature {TEMPERATURE} --use-dynamic-batch-size {layout}"
     flags = rl_flags(model, ranks, "--max-tokens-per-gpu 24 --loss-chunk-size 7", flags)
     changes = [LOSSES[loss] | packing for loss, packing in runs]
-    outcome = run_ranks(ranks, differentiate, flags, cases, changes).results
+    outcome = run_ranks(ranks, work, flags, cases, changes).results
 
     theirs = load(model)
     scored = {index: x for found, _, _ in outcome for index, x in found.items()}
@@ -196,6 +204,12 @@ def test_each_loss_matches_its_formula_under_any_packing(model, cases, expected)
 def test_layouts_change_nothing(model, cases, expected, ranks, layout):
     runs = [(0, {}), (1, {}), *((-1, each) for each in PACKINGS)]
     assert_matches(model, cases, expected, ranks, layout, runs)
+
+
+def test_the_npus_operators_change_nothing(model, cases, expected):
+    layout = "--context-parallel-size 2 --expert-model-parallel-size 2 --moe-grouped-gemm"
+    runs = [(-1, each) for each in PACKINGS]
+    assert_matches(model, cases, expected, 2, layout, runs, differentiate_in_lane)
 
 
 def one_rollout(flags, samples):
