@@ -1,37 +1,22 @@
 """Losses and gradients against the plain formulas on transformers, under each layout."""
 
 import random
-import shutil
 from argparse import Namespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from mindspeed_adapter.rl import options
 from mindspeed_adapter.rl.batching import share
-from mindspeed_adapter.rl.engine import sampling
 from mindspeed_adapter.rl.objective import Sample
 from mindspeed_adapter.rl.trainer import Trainer
 from mindspeed_adapter.rl.weights import Publisher
-from tests.hf.models import command
+from tests.rl.formulas import BASE, TEMPERATURE, load, plain_loss, scores
 from tests.support import npu
 from tests.support.ranks import run_ranks
-from tests.support.rl import glm, rl_flags
+from tests.support.rl import rl_flags
 
-TEMPERATURE = 0.8
-BASE = {
-    "advantage_estimator": "grpo",
-    "eps_clip": 0.1,
-    "eps_clip_high": 0.25,
-    "use_tis": False,
-    "tis_clip_low": 0.0,
-    "tis_clip": 2.0,
-    "kl_loss_type": "k1",
-    "kl_loss_coef": 0.0,
-    "entropy_coef": 0.0,
-}
 GSPO = {"advantage_estimator": "gspo", "eps_clip": 0.02, "eps_clip_high": 0.05}
 EVERYTHING = GSPO | {"use_tis": True, "tis_clip_low": 0.8, "tis_clip": 1.3, "entropy_coef": 0.2}
 EVERYTHING |= {"kl_loss_type": "low_var_kl", "kl_loss_coef": 0.3}
@@ -48,39 +33,6 @@ PACKINGS = [
     {"max_tokens_per_gpu": 9, "balance_data": True},  # Some samples are longer than that.
     {"max_tokens_per_gpu": 1000},
 ]
-
-
-def load(folder):
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, **eager)
-
-
-def scores(model, sample):
-    tokens = torch.tensor(sample.tokens)
-    logits = model(tokens[None]).logits[0, sample.prompt_length - 1 : -1] / TEMPERATURE
-    every = logits.log_softmax(1)
-    chosen = every.gather(1, tokens[sample.prompt_length :, None])[:, 0]
-    return chosen, -(every.exp() * every).sum(1)
-
-
-def plain_loss(model, cases, o):
-    total = 0
-    for sample, old, ref in cases:
-        now, entropy = scores(model, sample)
-        if not len(now):
-            continue
-        ratio = ((now - old).mean() if o.advantage_estimator == "gspo" else now - old).exp()
-        clipped = ratio.clamp(1 - o.eps_clip, 1 + o.eps_clip_high)
-        policy = torch.maximum(-ratio * sample.advantage, -clipped * sample.advantage)
-        if o.use_tis:
-            policy = policy * (old - torch.tensor(sample.engine)).exp().clamp(
-                o.tis_clip_low, o.tis_clip
-            )
-        d = ref - now
-        k3 = d.exp() - 1 - d
-        kl = {"k1": -d, "k2": d**2 / 2, "k3": k3, "low_var_kl": k3.clamp(-10, 10)}[o.kl_loss_type]
-        total = total + (policy - o.entropy_coef * entropy + o.kl_loss_coef * kl).mean()
-    return total / len(cases)
 
 
 @pytest.fixture(scope="module")
@@ -210,61 +162,3 @@ def test_the_npus_operators_change_nothing(model, cases, expected):
     layout = "--context-parallel-size 2 --expert-model-parallel-size 2 --moe-grouped-gemm"
     runs = [(-1, each) for each in PACKINGS]
     assert_matches(model, cases, expected, 2, layout, runs, differentiate_in_lane)
-
-
-def one_rollout(flags, samples):
-    args = options.parse(flags)
-    trainer = Trainer(args)
-    steps = trainer.train(samples)
-    return steps, {name: x.clone() for name, x in Publisher(args, trainer.model).tensors()}
-
-
-@pytest.mark.parametrize(
-    ("ranks", "layout"),
-    [(1, ""), (2, "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1")],
-    ids=["one", "virtual"],
-)
-def test_a_rollout_from_the_engine_trains_as_torch_does(tmp_path, ranks, layout):
-    """Two steps against one set of old log-probabilities, and a reference that is not the start."""
-    shape = {"num_hidden_layers": 4, "tie_word_embeddings": True, "attention_dropout": 0.5}
-    model, other = glm(tmp_path / "model", **shape), glm(tmp_path / "other", std=0.12, **shape)
-    assert command("import-hf", model, tmp_path / "start") == 0
-    assert command("import-hf", other, tmp_path / "reference") == 0
-    theirs, reference = load(model), load(other)
-    requests = [
-        sampling.Request([1, 4, *range(5, 5 + n)], 9, TEMPERATURE, 1, -1, {0, 3}, random.Random(n))
-        for n in range(6)
-    ]
-    sampling.generate(theirs, requests)
-    assert len({len(request.tokens) for request in requests}) > 2
-    samples = [
-        Sample(r.prompt + r.tokens, len(r.prompt), r.log_probabilities, advantage)
-        for r, advantage in zip(requests, (1, -1, 0.5, -0.5, 2, -2), strict=True)
-    ]
-    flags = rl_flags(
-        model,
-        ranks,
-        f"--fp32 --rollout-temperature {TEMPERATURE} --rollout-batch-size 3 {layout}",
-        "--num-steps-per-rollout 2 --use-kl-loss --kl-loss-coef 0.5 --kl-loss-type k2 --use-tis",
-        "--eps-clip 0.1 --eps-clip-high 0.25 --weight-decay 0 --adam-eps 1e-3",
-        ["--load", tmp_path / "start", "--ref-load", tmp_path / "reference"],
-    )
-    outcome = run_ranks(ranks, one_rollout, flags, samples).results
-
-    with torch.no_grad():
-        cases = [(s, scores(theirs, s)[0], scores(reference, s)[0]) for s in samples]
-    optimizer = torch.optim.Adam(theirs.parameters(), 1e-3, eps=1e-3)
-    settings = Namespace(**BASE | {"kl_loss_coef": 0.5, "kl_loss_type": "k2", "use_tis": True})
-    for metrics, step in zip(outcome[0][0], (cases[:3], cases[3:]), strict=True):
-        optimizer.zero_grad()
-        (loss := plain_loss(theirs, step, settings)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-        optimizer.step()
-        assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
-        assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
-        assert metrics["engine_gap"] < 1e-5
-        assert metrics["kl"] > 1e-3
-    shutil.rmtree(other)
-    theirs.save_pretrained(other)
-    weights = {name: x for _, found in outcome for name, x in found.items()}
-    torch.testing.assert_close(weights, load_file(other / "model.safetensors"), atol=1e-5, rtol=0)

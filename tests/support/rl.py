@@ -63,13 +63,17 @@ def glm(folder, dtype=torch.float32, std=0.1, has_draft=False, **entries):
     written |= {"num_hidden_layers": layers, "num_nextn_predict_layers": int(has_draft)}
     written["dtype"] = str(dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(written))
+    save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder):
     vocabulary = {word: index for index, word in enumerate(WORDS)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="max"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
     wrapped.chat_template = TEMPLATE
     wrapped.save_pretrained(folder)
-    return folder
 
 
 def write_task(path, step=1):
