@@ -1,6 +1,8 @@
 """The wording that messages share, and notices. Importing this loads neither torch nor Megatron."""
 
 import functools
+import sys
+from typing import Any
 
 
 def flag_of(dest: str) -> str:
@@ -11,6 +13,12 @@ def flag_of(dest: str) -> str:
 def dest_of(flag: str) -> str:
     """The inverse of `flag_of`."""
     return flag[2:].replace("-", "_")
+
+
+def script_flag(dest: str) -> Any:
+    """The launch's value of an argument. None in a program on megatron.core alone."""
+    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    return getattr(args, dest, None)
 
 
 def nearest_multiples(value: int, step: int) -> str:

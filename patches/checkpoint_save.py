@@ -25,6 +25,7 @@ for _flag in (
     "--async-ckpt-use-cpu-shm",
 ):
     feature.flag(_flag, "The writer is always a thread of its rank.", status="no-effect")
+feature.flag("--ckpt-assume-constant-structure", "Each save is planned anew.", status="no-effect")
 
 
 @feature.translate

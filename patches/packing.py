@@ -1,10 +1,10 @@
 """Packed documents: their offsets reach every layer of every stage, and no mask is built."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.patches.feature import OFF_CUDA, Feature
 from mindspeed_adapter.patching.swap import swapped
 
@@ -95,14 +95,9 @@ def count_on_host(original: Callable, cu_seqlens: Any) -> None:
         original(cu_seqlens=None if cu_seqlens is None else cu_seqlens.cpu())
 
 
-def _script_flag(dest: str) -> Any:
-    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    return getattr(args, dest, None)
-
-
 def _script_packs() -> bool:
     """Whether the flags make the training script lay each micro-batch's samples end to end."""
-    return any(map(_script_flag, ("sft", "dataloader_inter_document_masking")))
+    return any(map(script_flag, ("sft", "dataloader_inter_document_masking")))
 
 
 @feature.wrap(
@@ -118,7 +113,7 @@ def build_on_every_stage(original: Callable, self: Any) -> None:
     if _script_packs():
         self.is_built_on_rank = lambda: mpu.get_tensor_model_parallel_rank() == 0
         # The config is what travels to the loader's worker processes.
-        self.config.fix_sub_seq_length = _script_flag("fix_sub_seq_length")
+        self.config.fix_sub_seq_length = script_flag("fix_sub_seq_length")
 
 
 @feature.wrap(

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +10,13 @@ from typing import Any
 import numpy
 import torch.distributed as dist
 
+from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.patching.swap import swapped
 
 
 def has_shared_storage() -> bool:
     """False under `--no-shared-storage`."""
-    # Not imported: a program on megatron.core alone has no global arguments.
-    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    return not getattr(args, "no_shared_storage", False)
+    return not script_flag("no_shared_storage")
 
 
 def node_name() -> str:

@@ -4,6 +4,7 @@ from argparse import SUPPRESS, Namespace
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.patches import groups, loss, mamba, unsupported
 from mindspeed_adapter.patches.feature import OFF_CUDA, ON_CPU, WITHOUT_TE, Feature
 from mindspeed_adapter.patches.megatron_import import keep_triton_off_npus
@@ -38,7 +39,7 @@ LEFT_TO_MEGATRON = """
     --*dsa-* --gdn-* --gdp-* --*mhc-* --moe-shortcut-* --batch-invariant-* --cuda-graph-* --*fsdp-*
     --fine-grained-* --min-dynamic-* --logits-* --mtp-kd-* --mtp-ce-loss-weight
     --mtp-normalize-loss-by-main-tokens --moe-router-q* --*moe-grouped-gemm --max-steps --step-lr-*
-    --max-seq-length-per-sample --async-write-* --stream-ckpt-dequant --layer-wise-param-layout
+    --max-seq-length-per-sample --stream-ckpt-dequant --layer-wise-param-layout
     --create-separate-* --overlap-outer-* --expert-num-* --eval-empty-cuda-cache --wandb-run-id
     --disable-data-sharding --*pin-memory --*persistent-workers
     --disable-check-optimizer-step-success
@@ -70,6 +71,7 @@ platform.flag(
     status="alias",
 )
 platform.flag("--spiky-loss-factor", "The launchers follow it.")
+feature.flag("--async-write-results-mp-mode", "The writer is a thread.", status="no-effect")
 unsupported.refuse_flags(
     feature,
     "The adapter's layers, optimizers and launchers do not follow it.",
@@ -157,9 +159,8 @@ def continue_at_a_new_batch_size(original: Callable) -> Any:
     retire=groups.NO_GLOO,
 )
 def do_without_gloo(original: Callable, self: Any) -> None:
-    needs_gloo = self.checkpoint.distrib_optim_fully_reshardable_mem_efficient
-    has_gloo = self.dist.use_gloo_process_groups
-    with swapped(self.dist, use_gloo_process_groups=has_gloo or not needs_gloo):
+    has_gloo = self.dist.use_gloo_process_groups or script_flag("disable_gloo_group")
+    with swapped(self.dist, use_gloo_process_groups=bool(has_gloo)):
         original()
 
 

@@ -7,7 +7,7 @@ from tests.support.recipes import run_recipe
 from tests.support.training import losses
 
 
-@pytest.mark.slow
+@pytest.mark.recipe
 @pytest.mark.timeout(1200)
 def test_the_four_runs_of_the_recipe(corpus, tmp_path):
     variables = {"DATA": corpus / "text_text_document", "SAVE_DIR": tmp_path}

@@ -59,7 +59,7 @@ def test_the_tokenizers_code_is_refused_at_start_up(flags, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.recipe
 @pytest.mark.timeout(600)
 def test_it_trains_saves_and_resumes_under_another_ep(environ, flags, tmp_path):
     # At the recipe's own rate, six steps would leave no trace for a lost weight to spoil.

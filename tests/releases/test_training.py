@@ -56,3 +56,14 @@ def test_a_checkpoint_resumes_on_another_release(job, saver, loader):
     resumed = run_on_release(loader, 2, train_on_rank, words(flags, "--ckpt-step 2 --load", folder))
     assert losses(resumed.log) == {step: losses(whole.log)[step] for step in (3, 4)}
     torch.testing.assert_close(resumed.results, whole.results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("saver", "loader"), [(NEWEST[0], NEWEST[-1]), (NEWEST[-1], NEWEST[0])])
+def test_and_under_another_data_parallel_size(saver, loader, data_flags, tmp_path):
+    """Releases store the random state for each data-parallel rank, or for the first alone."""
+    flags = words(TINY, LLAMA, data_flags, "--save-interval 2")
+    whole = run_on_release(saver, 2, train_on_rank, words(flags, "--save", tmp_path))
+    resumed = run_on_release(
+        loader, 1, train_on_rank, words(flags, "--ckpt-step 2 --load", tmp_path)
+    )
+    assert losses(resumed.log) == pytest.approx({3: losses(whole.log)[3]}, abs=1e-5)
