@@ -4,8 +4,8 @@ from setuptools import find_packages, setup
 
 # patches/ and specs/ stand at the top level but install inside the package. Naming their real
 # folders keeps the build independent of the symbolic links that serve a checkout.
-FOLDERS = ("patches", "patches/releases", "specs")
-TOP_LEVEL = {f"mindspeed_adapter.{folder.replace('/', '.')}": folder for folder in FOLDERS}
+NAMES = find_packages(include=["patches*", "specs"])
+TOP_LEVEL = {f"mindspeed_adapter.{name}": name.replace(".", "/") for name in NAMES}
 
 setup(
     packages=sorted({*find_packages(include=["mindspeed_adapter*"]), *TOP_LEVEL}),

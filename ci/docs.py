@@ -9,7 +9,7 @@ from pathlib import Path
 from ci import lock, surface
 from ci.wheels import unpacked
 from mindspeed_adapter.cli.table import markdown_table
-from mindspeed_adapter.patches.feature import FEATURES, Flag
+from mindspeed_adapter.features import FEATURES, Flag
 from mindspeed_adapter.patches.releases import SUPPORTED
 from mindspeed_adapter.patching.patch import Patch, Releases
 

@@ -1,6 +1,8 @@
-"""The wording that messages share, and notices. Importing this loads neither torch nor Megatron."""
+"""The logger, and the wording that messages share. It loads neither torch nor Megatron."""
 
 import functools
+import logging
+import os
 import sys
 from typing import Any
 
@@ -27,14 +29,32 @@ def nearest_multiples(value: int, step: int) -> str:
     return f"{below} or {below + step}" if below else str(step)
 
 
-def say(text: str, rank: int | None = None) -> None:
-    """Print a notice on rank 0. `rank` is this process's, if the caller knows it."""
-    from megatron.training import print_rank_0
+class _Printer(logging.Handler):
+    """A launch's notices stand among Megatron's lines. A command's leave its output alone."""
 
-    print_rank_0(f"mindspeed_adapter: {text}", rank)
+    stream = "stdout"
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(f"mindspeed_adapter: {record.getMessage()}", stream := getattr(sys, self.stream))
+        stream.flush()
 
 
-@functools.cache
-def say_once(text: str) -> None:
-    """For a config's checks: a launch builds its config several times."""
-    say(text)
+logger = logging.getLogger("mindspeed_adapter")
+logger.addHandler(printer := _Printer())
+logger.propagate = False
+
+
+def log_rank_0(text: str, level: int = logging.WARNING) -> None:
+    dist = sys.modules.get("torch.distributed")
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0")
+    if int(dist.get_rank() if dist and dist.is_initialized() else rank) == 0:
+        logger.log(level, text)
+
+
+log_once = functools.cache(log_rank_0)  # For a config's checks: a launch builds it several times.
+
+
+def drop_records(logger: str, start: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: not str(record.msg).startswith(start))

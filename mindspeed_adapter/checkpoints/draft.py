@@ -13,9 +13,10 @@ import torch.distributed as dist
 from mindspeed_adapter.checkpoints import folder as folders
 from mindspeed_adapter.checkpoints.together import together
 from mindspeed_adapter.checkpoints.transfer import fetch
-from mindspeed_adapter.data.disk import atomic_file, sync
+from mindspeed_adapter.data.disk import atomic_file, publish
 from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import logger
 
 PREFIX = ".saving_"
 FAILURE = (
@@ -38,7 +39,8 @@ class Draft:
         self.path = root / f"{PREFIX}{self.final.name}"
         self.written = self.path / self.final.name
         self.error: Exception | None = None
-        self.save = torch.save
+        self.save, self.needs_manifest = torch.save, False
+        self.writer: Any = None  # Of the shards, in the `torch_dist` format.
         if has_shared_storage():
             is_first = not dist.is_initialized() or dist.get_rank() == 0
         else:
@@ -80,7 +82,7 @@ class Draft:
         previous = None
         with together(FAILURE):
             if self.is_keeper:
-                self._rename()
+                publish([self.written], self.root)
                 with suppress(AdapterError):  # A damaged tracker is about to be replaced.
                     previous = folders.read_tracker(self.root)
         with together(FAILURE):
@@ -92,22 +94,10 @@ class Draft:
         for report in self.reports:
             report()
 
-    def _rename(self) -> None:
-        for path in (*self.written.rglob("*"), self.written):
-            sync(path)
-        old = folders.set_aside(self.final)
-        if self.final.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            self.final.rename(old)
-        self.written.rename(self.final)
-        sync(self.root)
-        if old.exists():
-            old.rename(self.path / "old")
-
     def _prune(self, previous: int, retain_interval: int) -> None:
         old = folders.iteration_folder(self.root, previous)
         is_retained = retain_interval and previous % retain_interval == 0
         # A later one is another run's, or this one's from before it started again.
         if 0 < previous < self.iteration and not is_retained and not old.is_symlink():
-            print(f"  deleting the checkpoint {old}", flush=True)
+            logger.warning(f"deleting the checkpoint {old}")
             threading.Thread(target=shutil.rmtree, args=(old, True)).start()

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from mindspeed_adapter.data.disk import atomic_file
+from mindspeed_adapter.data.disk import atomic_file, set_aside
 from mindspeed_adapter.errors import AdapterError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -16,11 +16,6 @@ def iteration_folder(root: Path, iteration: int) -> Path:
 
 def is_same(root: str | Path | None, other: str | None) -> bool:
     return bool(root and other and Path(root).resolve() == Path(other).resolve())
-
-
-def set_aside(folder: Path) -> Path:
-    """Where an iteration folder waits while a new one takes its name."""
-    return folder.with_name(f".replaced_{folder.name}")
 
 
 def recovered_folder(root: Path, iteration: int) -> Path:

@@ -9,8 +9,8 @@ from pathlib import Path
 from megatron.training import checkpointing
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader, Metadata
 
-from mindspeed_adapter.checkpoints import extended
 from mindspeed_adapter.checkpoints import folder as folders
+from mindspeed_adapter.checkpoints.legacy import extended
 from mindspeed_adapter.checkpoints.pickles import reading_safely, require_whole
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.checkpoints.transfer import fetch

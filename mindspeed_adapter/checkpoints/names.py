@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+RANK_FILE = "model_optim_rng.pt"
 CHUNK = re.compile(r"model\d*")  # The key of a virtual stage's weights.
 
 # Transformer Engine fuses a norm into the linear layer after it. `torch_dist` checkpoints spell

@@ -8,12 +8,12 @@ import torch
 from megatron.core import mpu, tensor_parallel
 from megatron.core.optimizer import DistributedOptimizer
 
-from mindspeed_adapter.checkpoints.experts import is_grouped
-from mindspeed_adapter.checkpoints.latent import has_fused_latents
+from mindspeed_adapter.checkpoints.legacy.experts import is_grouped
+from mindspeed_adapter.checkpoints.legacy.latent import has_fused_latents
 from mindspeed_adapter.checkpoints.names import CONVOLUTION, local_name, weight_names
 from mindspeed_adapter.checkpoints.pickles import load_file, unread_problems
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.messages import say
+from mindspeed_adapter.messages import log_rank_0
 
 WEIGHTS_ONLY = "Pass --no-load-optim to load the weights alone."
 RESEED = "Pass --no-load-rng."
@@ -125,7 +125,18 @@ def fit_random_state(state: dict[str, Any]) -> None:
         stored["cuda_rng_state"] = own
         stored["rng_tracker_states"] = tensor_parallel.get_cuda_rng_tracker().get_states()
     if foreign:
-        say(
+        log_rank_0(
             "the checkpoint's random state is another platform's, so dropout "
             "starts again from --seed."
+        )
+
+
+def check_main_params(state: dict[str, Any], folder: str) -> None:
+    """Under this flag MindSpeed saves rearranged bytes, which would load as noise."""
+    saved = state.get("args")
+    is_ours = hasattr(saved, "saves_ordinary_masters")
+    if "optimizer" in state and getattr(saved, "reuse_fp32_param", False) and not is_ours:
+        raise AdapterError(
+            f"MindSpeed wrote {folder} with --reuse-fp32-param, so its optimizer state does not "
+            f"hold fp32 main params. {WEIGHTS_ONLY}"
         )

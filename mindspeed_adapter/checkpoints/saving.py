@@ -21,8 +21,6 @@ from mindspeed_adapter.patching.swap import swapped
 
 # The save under way. There is one at a time, so that host memory holds one copy.
 draft: Draft | None = None
-_writer: ShardWriter | None = None
-_needs_manifest = False
 
 
 @contextmanager
@@ -30,7 +28,7 @@ def saving(
     args: Namespace, root: str | None, iteration: int, is_temporary: bool
 ) -> Iterator[Draft]:
     """Around Megatron's `save_checkpoint`. A collective."""
-    global draft, _needs_manifest
+    global draft
     finish(blocking=True)
     root, retain_interval = root or args.save, args.save_retain_interval
     if is_temporary:
@@ -38,15 +36,14 @@ def saving(
         retain_interval = 0
     new = draft = Draft(Path(root), iteration, retain_interval)
     in_background = getattr(args, "saves_in_background", False) and not args.ckpt_convert_format
-    _needs_manifest, say = args.verify_integrity, checkpointing.print_rank_0
+    new.needs_manifest, show = args.verify_integrity, checkpointing.print_rank_0
 
     def write(strategy: Any, sharded_state_dict: dict, checkpoint_dir: str) -> None:
-        global _writer
-        _writer = ShardWriter(checkpoint_dir, in_background)
-        _writer.start(sharded_state_dict, strategy.keep_only_main_replica)
+        new.writer = ShardWriter(checkpoint_dir, in_background)
+        new.writer.start(sharded_state_dict, strategy.keep_only_main_replica)
 
     def hold_success(message: str) -> None:
-        report = partial(say, message.replace(str(new.path), str(new.root)))
+        report = partial(show, message.replace(str(new.path), str(new.root)))
         new.reports.append(report) if "successfully saved" in message else report()
 
     folders = {"non_persistent_global_ckpt_dir" if is_temporary else "save": str(new.path)}
@@ -68,13 +65,13 @@ def saving(
 
 def finish(blocking: bool) -> None:
     """Publish the save under way, if every rank has written its part. A collective."""
-    global draft, _writer
-    if draft is None or (_writer and not _writer.is_done(blocking)):
+    global draft
+    if draft is None or (draft.writer and not draft.writer.is_done(blocking)):
         return
-    done, writer, draft, _writer = draft, _writer, None, None
-    if writer:
-        writer.write_index()
+    done, draft = draft, None
+    if done.writer:
+        done.writer.write_index()
         with together(FAILURE):
-            if _needs_manifest and torch.distributed.get_rank() == 0:
+            if done.needs_manifest and torch.distributed.get_rank() == 0:
                 save_integrity_manifest(str(done.written))
     done.publish()

@@ -11,20 +11,14 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.training import global_vars
 
-from mindspeed_adapter.checkpoints.experts import STACKED, ungrouped
-from mindspeed_adapter.checkpoints.extended import check_stacks
-from mindspeed_adapter.checkpoints.latent import unfused
-from mindspeed_adapter.checkpoints.names import (
-    CHUNK,
-    EMBEDDING,
-    OUTPUT,
-    chunk_keys,
-    is_extra_state,
-    local_name,
-)
+from mindspeed_adapter.checkpoints.legacy.experts import STACKED, ungrouped
+from mindspeed_adapter.checkpoints.legacy.extended import check_stacks
+from mindspeed_adapter.checkpoints.legacy.latent import unfused
+from mindspeed_adapter.checkpoints.names import CHUNK, chunk_keys, is_extra_state, local_name
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import say
+from mindspeed_adapter.messages import log_rank_0
+from mindspeed_adapter.models.weights import EMBEDDING, OUTPUT
 
 OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 
@@ -110,7 +104,7 @@ def check_shards(
         _compare(folder, have, want, allow_unused)
     tokens = getattr(global_vars._GLOBAL_TOKENIZER, "vocab_size", 0)
     if (rows := have.get(EMBEDDING, (tokens,))[0]) < tokens:
-        say(
+        log_rank_0(
             f"the tokenizer has {tokens} tokens and the embedding in {folder} "
             f"has {rows} rows. The other tokens start at zero."
         )
@@ -119,7 +113,7 @@ def check_shards(
 def _compare(source: str, have: Shapes, want: Shapes, allow_unused: bool) -> None:
     unused = have.keys() - want.keys()
     if unused and allow_unused:
-        say(f"these weights in {source} are unused: {_few(unused)}.")
+        log_rank_0(f"these weights in {source} are unused: {_few(unused)}.")
         unused = set()
     misshapen = [
         f"{key} is {have[key]} and the model's is {shape}"

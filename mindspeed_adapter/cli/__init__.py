@@ -10,6 +10,8 @@ import sys
 
 from mindspeed_adapter import __version__
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import printer
+from mindspeed_adapter.patching.swap import swapped
 
 COMMANDS = {
     "doctor": "report the platform, the versions and known conflicts",
@@ -39,7 +41,8 @@ def main(argv: list[str] | None = None) -> int:
                 command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
                 command.add_arguments(subparser)
         args = parser.parse_args(argv)
-        return command.run(args)
+        with swapped(printer, stream="stdout" if args.command == "run" else "stderr"):
+            return command.run(args)
     except AdapterError as error:
         print(f"mindspeed-adapter: error: {error}", file=sys.stderr)
         return 1

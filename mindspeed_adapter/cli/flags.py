@@ -4,7 +4,7 @@ import argparse
 import json
 
 from mindspeed_adapter.cli.table import markdown_table
-from mindspeed_adapter.patches.feature import all_flags
+from mindspeed_adapter.features import all_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 
 from mindspeed_adapter.data.options import RAW_FLAGS, positive
 from mindspeed_adapter.data.preparation import Preparation
-from mindspeed_adapter.data.progress import note
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import logger
+from mindspeed_adapter.refused import IN_PREPROCESS
 
-# The other flags of Megatron's and MindSpeed-LLM's preprocess_data.py, under the reason for each.
+# The flags of Megatron's and MindSpeed-LLM's preprocess_data.py that have no effect, by reason.
 NO_EFFECT = {
     "input is always streamed, with no cache": "--streaming --cache-dir --overwrite-cache",
     "--workers sets the parallelism": "--partitions --n-subs",
@@ -22,23 +23,6 @@ NO_EFFECT = {
         "--no-pad-vocab-size --vocab-extra-ids"
     ),
     "samples are packed by the same flag in training": "--pack --neat-pack",
-}
-REFUSED = {
-    "split the text beforehand, and give each document as a list of sentences": (
-        "--split-sentences --keep-newlines --lang"
-    ),
-    "set --workers to the number of free cores": (
-        "--find-optimal-num-workers --workers-to-check --max-documents --performance-dir"
-    ),
-    "put the template in the tokenizer's folder, as chat_template.jinja": (
-        "--prompt-type-path --chat-template"
-    ),
-    "it is for reward data": "--dataset-additional-keys --placeholder-token --reward-tokens",
-    "prepare each dataset alone, and blend them with --data-path in training": (
-        "--datasets --dataset-dir --mix-strategy --interleave-probs --merge-group-keys"
-    ),
-    "download the data, and name its files with --input": "--hf-datasets-params --script-data-dir",
-    "padding is decided in training": "--pad-to-multiple-of",
 }
 
 
@@ -52,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--log-interval", type=positive, help="also print a line every this many rows")
 
     _add_tokenizer_arguments(parser)
-    for table, action in ((NO_EFFECT, _NoEffect), (REFUSED, _Refused)):
+    for table, action in ((NO_EFFECT, _NoEffect), (IN_PREPROCESS, _Refused)):
         for reason, flags in table.items():
             parser.add_argument(
                 *flags.split(),
@@ -68,14 +52,16 @@ def run(args: argparse.Namespace) -> int:
     job = Preparation(args.input, args.output_prefix, args)
     if len(job.files) + len(job.left_out) > 1:
         counts = Counter(file.format for file in job.files)
-        note("reading " + ", ".join(f"{count} {kind}" for kind, count in counts.items()) + " files")
+        logger.warning(
+            "reading " + ", ".join(f"{count} {kind}" for kind, count in counts.items()) + " files"
+        )
 
     # Schedulers stop a job with SIGTERM. As an exception, it lets the partial files be removed.
     previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         print(job.refresh(args.seq_length, force=True, log_interval=args.log_interval))
     except KeyboardInterrupt:
-        note("interrupted")
+        logger.warning("interrupted")
         return 128 + signal.SIGINT
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -105,9 +91,9 @@ def _add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
 
 class _NoEffect(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        note(f"{flag} has no effect: {self.const}")
+        logger.warning(f"{flag} has no effect: {self.const}")
 
 
 class _Refused(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        raise AdapterError(f"{flag} is not supported: {self.const}.")
+        raise AdapterError(f"{flag} is not supported. {self.const}")

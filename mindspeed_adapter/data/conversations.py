@@ -7,6 +7,7 @@ from typing import Any
 
 from mindspeed_adapter.data.rows import Row
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import logger
 
 TEXT_HANDLER = "GeneralPretrainHandler"
 ALPACA, SHAREGPT = "AlpacaStyleInstructionHandler", "SharegptStyleInstructionHandler"
@@ -84,7 +85,7 @@ def conversations(
         for key in unread:
             if cells.pop(key) and key not in noted:
                 noted.add(key)
-                note(
+                logger.warning(
                     f"""the column {key} is not read. --map-keys '{{"{key}": "{key}"}}' reads it."""
                 )
         found |= dict.fromkeys(row.values) if unseen else {}

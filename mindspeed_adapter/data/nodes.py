@@ -2,14 +2,15 @@
 
 import os
 import socket
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy
 import torch.distributed as dist
 
+from mindspeed_adapter.data.disk import atomic_file
 from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.patching.swap import swapped
 
@@ -42,9 +43,8 @@ def first_on_node_acts_as_rank_0(takes_part: bool) -> Iterator[None]:
 
     def save(path: str, *args: Any, **kwargs: Any) -> None:
         # The flag is often passed where folders are shared after all, and then nodes race.
-        partial = f"{path}.{uuid.uuid4().hex}.npy"
-        real_save(partial, *args, **kwargs)
-        os.replace(partial, path)
+        with atomic_file(Path(path)) as stream:
+            real_save(stream, *args, **kwargs)
 
     with swapped(dist, get_rank=get_rank), swapped(numpy, save=save):
         yield

@@ -9,14 +9,15 @@ from typing import Any
 from mindspeed_adapter.data import instructions, record
 from mindspeed_adapter.data.chat import Chat
 from mindspeed_adapter.data.conversations import TEXT_HANDLER, choose_handler, conversations
+from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.data.files import find_files
 from mindspeed_adapter.data.pretraining import write_pretraining_data
-from mindspeed_adapter.data.progress import logged, note, progress_bar
+from mindspeed_adapter.data.progress import logged, progress_bar
 from mindspeed_adapter.data.record import INSTRUCTION_ONLY
 from mindspeed_adapter.data.rows import ReadOptions, Row, read_rows
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import flag_of
+from mindspeed_adapter.messages import flag_of, logger
 
 
 class Preparation:
@@ -51,7 +52,7 @@ class Preparation:
     ) -> str:
         """Write the datasets, unless they were made from the same input. Returns a report."""
         tokenizer, path = load_tokenizer(self.args), record.path_of(self.prefix)
-        with record.locked(path):
+        with locked(path.with_name(f".{path.name}.lock")):
             made_from = record.fingerprint(
                 [f.path for f in self.files], tokenizer, self.args, length
             )
@@ -63,7 +64,7 @@ class Preparation:
 
     def _write(self, tokenizer: Any, length: int | None, log_interval: int | None) -> str:
         for path in self.left_out:
-            note(f"leaving out {path}: unknown extension")
+            logger.warning(f"leaving out {path}: unknown extension")
         columns = self.columns if self.is_text else ()
         write = self._write_text if self.is_text else self._write_instructions
         with progress_bar(self.files) as bar:
@@ -89,10 +90,10 @@ class Preparation:
         if args.tokenizer_type not in HUGGING_FACE:
             raise AdapterError("instruction data needs --tokenizer-type PretrainedFromHF.")
         if args.append_eod:
-            note("--append-eod has no effect: each answer has the template's end token")
+            logger.warning("--append-eod has no effect: each answer has the template's end token")
         chat = Chat(unwrapped(tokenizer), args.prompt_type, args.enable_thinking)
         samples = conversations(
-            rows, self.handler, args.map_keys or {}, bool(args.handler_name), note
+            rows, self.handler, args.map_keys or {}, bool(args.handler_name), logger.warning
         )
         summary = instructions.write_instruction_data(
             samples, chat, self.prefix, length, args.workers

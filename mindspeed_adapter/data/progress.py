@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from tqdm import tqdm
 
 from mindspeed_adapter.data.files import InputFile
+from mindspeed_adapter.messages import logger
 
 
 def progress_bar(files: Iterable[InputFile]) -> tqdm:
@@ -23,8 +24,4 @@ def logged[T](rows: Iterable[T], interval: int | None) -> Iterator[T]:
     for count, row in enumerate(rows, start=1):
         yield row
         if interval and count % interval == 0:
-            note(f"read {count:,} rows")
-
-
-def note(message: str) -> None:
-    tqdm.write(f"preprocess: {message}", file=sys.stderr)
+            logger.warning(f"read {count:,} rows")

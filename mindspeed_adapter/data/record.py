@@ -4,18 +4,16 @@ import hashlib
 import json
 import os
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mindspeed_adapter.data.disk import holding
+from mindspeed_adapter.data.disk import atomic_file
 from mindspeed_adapter.data.options import RAW_FLAGS
-from mindspeed_adapter.data.progress import note
 from mindspeed_adapter.data.prompts import PROMPT_TYPES
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import dest_of, flag_of
+from mindspeed_adapter.messages import dest_of, flag_of, logger
 
 RECORD_VERSION = 1
 INSTRUCTION_ONLY = ("map_keys", "prompt_type", "enable_thinking")
@@ -28,7 +26,8 @@ def path_of(prefix: str) -> Path:
 def write(path: Path, made_from: dict[str, Any], outputs: list[str], report: str) -> None:
     """It comes last, and has each file's time, so it vouches for no other run's files."""
     known = {"made_from": made_from, "files": _sizes(outputs), "report": report}
-    path.write_text(json.dumps(known, indent=2))
+    with atomic_file(path) as stream:
+        stream.write(json.dumps(known, indent=2).encode())
 
 
 def report_if_current(path: Path, made_from: dict[str, Any], outputs: list[str]) -> str | None:
@@ -76,7 +75,9 @@ def check_prepared(prefix: str, args: Namespace) -> None:
         made_from = json.loads(path_of(prefix).read_bytes())["made_from"]
     except (OSError, ValueError):  # MindSpeed-LLM's has none.
         if given and not args.raw_data:
-            note(f"{prefix} is prepared already, so these have no effect: {' '.join(given)}")
+            logger.warning(
+                f"{prefix} is prepared already, so these have no effect: {' '.join(given)}"
+            )
         return
     flags = made_from["flags"]
     checked = (name for name in (*INSTRUCTION_ONLY, "max_samples") if name in given.values())
@@ -99,15 +100,6 @@ def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:
         return None
     tokens = sorted(unwrapped(tokenizer).get_vocab().items())
     return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
-
-
-@contextmanager
-def locked(record: Path) -> Iterator[None]:
-    try:
-        with holding(record.with_name(f".{record.name}.lock")):
-            yield
-    except OSError as error:
-        raise AdapterError(f"cannot write the dataset in {record.parent}: {error}") from error
 
 
 def _digest(path: str | Path) -> str:

@@ -65,16 +65,9 @@ def _parse(
         return
 
     # Universal newlines apply inside quoted fields too, so that CRLF changes no token.
-    with io.TextIOWrapper(binary, encoding=options.encoding) as text:
+    encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding
+    with io.TextIOWrapper(binary, encoding=encoding) as text:
         try:
-            head = text.read(256)
-            if head.count("\0") > 1:  # UTF-16 with no byte-order mark is often valid UTF-8.
-                raise AdapterError(
-                    f"{name} has NUL characters, so is not {options.encoding} text. "
-                    + ENCODING_REMEDY
-                )
-            text.seek(0)
-            text.read(head.startswith("\ufeff"))
             if file.format == "json":
                 yield from json_rows(text, name)
             elif file.format == "text":
@@ -106,6 +99,8 @@ def _line_of(error: UnicodeError, binary: IO[bytes]) -> int:
 def _text_rows(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines, start=1):
         line = line.removeprefix("\ufeff").rstrip(" \t\n")
+        if line.count("\0") > 1 == number:  # As UTF-16 has, which is often valid UTF-8 too.
+            raise AdapterError(f"{name} starts with NUL characters. {ENCODING_REMEDY}")
         if line.strip():
             yield f"{name}, line {number}", {"text": line}
 

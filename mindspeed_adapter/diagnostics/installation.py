@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from mindspeed_adapter.patches.megatron_import import CUDA_PACKAGES
+from mindspeed_adapter.features import CUDA_PACKAGES
 from mindspeed_adapter.patches.releases import megatron_folder, megatron_version, version_problem
 from mindspeed_adapter.patching.imports import find_source
 from mindspeed_adapter.platforms import npu

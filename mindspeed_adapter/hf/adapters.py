@@ -8,30 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_adapter.checkpoints.names import EMBEDDING, LORA_BASE_VERSION
+from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION
 from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
-from mindspeed_adapter.hf.table import Shape, Weight
+from mindspeed_adapter.models.weights import EMBEDDING, Shape, WeightMapping
 
 
-def factors(weight: Weight, rank: int) -> tuple[Weight, Weight]:
+def factors(weight: WeightMapping, rank: int) -> tuple[WeightMapping, WeightMapping]:
     """A and B of a stored matrix. B's rows lie as the matrix's do."""
 
-    def factor(name: str, **changes: Any) -> Weight:
+    def factor(name: str, **changes: Any) -> WeightMapping:
         def renamed(key: str) -> str:
             return key.removesuffix("weight") + name
 
         stack = weight.stack and (renamed(weight.key), *weight.stack[1:])
         return replace(weight, name=renamed(weight.name), stack=stack, **changes)
 
-    plain: dict[str, Any] = {"groups": 1, "blocks": (), "sections": ()}
-    cuts = (1 if weight.cut == 1 else None, 0 if weight.cut == 0 else None)
+    plain: dict[str, Any] = {"groups": 1, "partition_sizes": (), "sections": ()}
+    dims = (1 if weight.partition_dim == 1 else None, 0 if weight.partition_dim == 0 else None)
     rows = {name: (shape[0], rank) for name, shape in weight.parts.items()}
-    sections = tuple(str(index) for index in range(len(weight.blocks)))
+    sections = tuple(str(index) for index in range(len(weight.partition_sizes)))
     return (
-        factor("lora_A", parts={"A": (rank, weight.shape[1])}, cut=cuts[0], **plain),
-        factor("lora_B", parts=rows, cut=cuts[1], sections=sections),
+        factor("lora_A", parts={"A": (rank, weight.shape[1])}, partition_dim=dims[0], **plain),
+        factor("lora_B", parts=rows, partition_dim=dims[1], sections=sections),
     )
 
 
@@ -52,31 +52,33 @@ class Merged:
 
         `is_named` tells that the user named `home`, which may then stand in for a lost checkpoint.
         """
-        if self.stored.shape(Weight(EMBEDDING, {}, cut=0)):
+        if self.stored.shape(WeightMapping(EMBEDDING, {}, partition_dim=0)):
             return
         if self.base_checkpoint and (Path(self.base_checkpoint).exists() or not is_named):
             self.base = open_checkpoint(Path(self.base_checkpoint))
             if isinstance(self.base, PerRank):
                 self.base.find_tensors(Namespace(**vars(self.settings) | self.base.arguments))
         elif self.home:
-            self.base = _Published(Source(self.home), self.settings)
+            self.base = _HuggingFace(Source(self.home), self.settings)
         else:
             raise AdapterError(
                 "The checkpoint has only adapters. Name their model with --hf-model."
             )
 
-    def adapted(self, weights: list[Weight]) -> dict[str, tuple[Weight, Weight]]:
+    def adapted(
+        self, weights: list[WeightMapping]
+    ) -> dict[str, tuple[WeightMapping, WeightMapping]]:
         pairs = {w.name: factors(w, self.rank) for w in weights if len(w.shape) == 2}
         return {name: pair for name, pair in pairs.items() if self.stored.shape(pair[0])}
 
-    def extra(self, weights: list[Weight]) -> set[str]:
+    def extra(self, weights: list[WeightMapping]) -> set[str]:
         pairs = self.adapted(weights).values()
         return self.stored.extra(weights + [factor for pair in pairs for factor in pair])
 
-    def shape(self, weight: Weight) -> Shape | None:
+    def shape(self, weight: WeightMapping) -> Shape | None:
         return self.base.shape(weight)
 
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: WeightMapping) -> Tensor:
         """An adapted weight comes in fp32, so that it is rounded once, or not at all."""
         whole = self.base.read(weight)
         for pair in self.adapted([weight]).values():
@@ -85,17 +87,17 @@ class Merged:
         return whole
 
 
-class _Published:
+class _HuggingFace:
     """A Hugging Face model, read as a checkpoint is."""
 
     def __init__(self, source: Source, settings: Namespace) -> None:
         source.download()
         self.source, self.shapes = source, {w.name: w.shape for w in source.open(settings)}
 
-    def shape(self, weight: Weight) -> Shape | None:
+    def shape(self, weight: WeightMapping) -> Shape | None:
         return self.shapes.get(weight.name)
 
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: WeightMapping) -> Tensor:
         whole = torch.empty(weight.shape, dtype=self.source.dtype(next(iter(weight.parts))))
         weight.fill(whole, (0,) * whole.dim(), self.source.read)
         return whole

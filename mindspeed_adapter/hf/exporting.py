@@ -1,6 +1,5 @@
 """Writing a Megatron checkpoint as a Hugging Face model, one shard at a time."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,16 +11,18 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
-from mindspeed_adapter.checkpoints.names import EMBEDDING
+from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files, folders, peft, tokenizer
 from mindspeed_adapter.hf.adapters import Merged
-from mindspeed_adapter.hf.families import read_config, read_origin, write_config
+from mindspeed_adapter.hf.config import read_config, read_origin, write_config
 from mindspeed_adapter.hf.importing import EXTRAS
-from mindspeed_adapter.hf.settings import describe, differences, spell
 from mindspeed_adapter.hf.source import Source, report
 from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
-from mindspeed_adapter.hf.table import Weight
+from mindspeed_adapter.messages import logger
+from mindspeed_adapter.models.config import differences, spell
+from mindspeed_adapter.models.describe import describe
+from mindspeed_adapter.models.weights import EMBEDDING, WeightMapping
 
 
 def export_model(
@@ -45,6 +46,11 @@ def export_model(
     config = origin.get("config", {})
     published = read_config(config)[1] if config else {}
     settings = describe(arguments, published)
+    if settings.unrecorded:
+        raise AdapterError(
+            f"The checkpoint does not record {', '.join(settings.unrecorded)}. Name the model that "
+            "it came from with --hf-model."
+        )
     if isinstance(stored, PerRank):
         stored.find_tensors(settings)
     tokens = tokenizer.find(arguments, homes, prefer_home=bool(like))
@@ -55,7 +61,7 @@ def export_model(
             settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
             weights = _table(settings, published, config)[0]
             report(list(_leftovers(stored, weights)))
-            with folders.locked(folder), folders.staged(folder, peft.CONFIG) as staging:
+            with locked(folder / folders.LOCK), folders.staged(folder, peft.CONFIG) as staging:
                 peft.write_adapter(stored, weights, staging, dtype)
                 tokenizer.write(tokens, staging)
             return
@@ -70,7 +76,7 @@ def export_model(
 
     if dtype:
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
-    with folders.locked(folder), folders.staged(folder, "config.json") as staging:
+    with locked(folder / folders.LOCK), folders.staged(folder, "config.json") as staging:
         written = _write_shards(_tensors(stored, weights, origin), staging, shard_bytes)
         for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:
             config[entry] = origin.get("dtype") or written
@@ -78,18 +84,16 @@ def export_model(
         tokenizer.write(tokens, staging)
 
 
-def _table(settings: Namespace, published: dict, source: dict) -> tuple[list[Weight], dict]:
+def _table(settings: Namespace, published: dict, source: dict) -> tuple[list[WeightMapping], dict]:
     """The model's weights and its config.json."""
-    if settings.is_hybrid_model:
-        _use_one_epsilon(settings)
     family, config = write_config(settings, source)
     for dest in differences(settings, published):
         ours, theirs = spell(dest, getattr(settings, dest)), spell(dest, published[dest])
-        print(f"The checkpoint has {ours}, where the source model had {theirs}.", file=sys.stderr)
+        logger.warning(f"The checkpoint has {ours}, where the source model had {theirs}.")
     return list(family.weights(settings)), config
 
 
-def _leftovers(stored: Any, weights: list[Weight]) -> Iterator[str]:
+def _leftovers(stored: Any, weights: list[WeightMapping]) -> Iterator[str]:
     """What is wrong with the tensors that the checkpoint has beyond `weights`."""
     for name in sorted(stored.extra(weights)):
         yield f"The checkpoint's tensor {name} has no place in a Hugging Face model."
@@ -98,34 +102,22 @@ def _leftovers(stored: Any, weights: list[Weight]) -> Iterator[str]:
         yield from _misfits(stored.stored, factors)
 
 
-def _use_one_epsilon(settings: Namespace) -> None:
-    if settings.mamba_norm_epsilon != settings.layernorm_epsilon:
-        print(
-            f"transformers' Mamba2 has one epsilon. The gated norms keep their "
-            f"{settings.mamba_norm_epsilon:g}, and the others take it in place of "
-            f"{settings.layernorm_epsilon:g}, so its logits differ slightly.",
-            file=sys.stderr,
-        )
-        settings.layernorm_epsilon = settings.mamba_norm_epsilon
-
-
 def _vocabulary(stored: Sharded | PerRank, published: dict, tokens: tokenizer.Found) -> int:
     """Every row that stands for a token. Where nothing says how many do, every row."""
-    shape = stored.shape(Weight(EMBEDDING, {}, cut=0))
+    shape = stored.shape(WeightMapping(EMBEDDING, {}, partition_dim=0))
     if not shape:
         raise AdapterError(f"The checkpoint has no {EMBEDDING}.")
     if not (published or tokens.size):
-        print(
+        logger.warning(
             f"Nothing says which of the {shape[0]} rows of the vocabulary are padding, so all are "
-            "kept. --hf-model trims them to a model's.",
-            file=sys.stderr,
+            "kept. --hf-model trims them to a model's."
         )
         return shape[0]
     known = [published.get("vocab_size"), stored.arguments.get("vocab_size"), tokens.size]
     return min(max(filter(None, known)), shape[0])
 
 
-def _misfits(stored: Sharded | PerRank, weights: list[Weight]) -> Iterator[str]:
+def _misfits(stored: Sharded | PerRank, weights: list[WeightMapping]) -> Iterator[str]:
     for weight in weights:
         if (shape := stored.shape(weight)) is None:
             yield f"The tensor {weight.name} is missing from the checkpoint."
@@ -137,12 +129,12 @@ def _misfits(stored: Sharded | PerRank, weights: list[Weight]) -> Iterator[str]:
 
 
 def _tensors(
-    stored: Sharded | PerRank, weights: list[Weight], origin: dict[str, Any]
+    stored: Sharded | PerRank, weights: list[WeightMapping], origin: dict[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
     for weight in tqdm(weights, desc="export", unit="tensor"):
         parts = weight.split(stored.read(weight))
-        if weight.twin and weight.twin in origin.get("twins", ()):
-            parts[weight.twin] = next(iter(parts.values())).clone()
+        if weight.tied_to and weight.tied_to in origin.get("twins", ()):
+            parts[weight.tied_to] = next(iter(parts.values())).clone()
         for name in weight.copies if origin.get("has_copies", True) else ():
             parts[name] = next(iter(parts.values())).clone()
         for name, part in parts.items():

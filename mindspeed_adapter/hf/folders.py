@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from mindspeed_adapter.data.disk import holding, sync
+from mindspeed_adapter.data.disk import publish
 from mindspeed_adapter.errors import AdapterError
 
 PARTIAL = ".partial"
@@ -25,16 +25,6 @@ def content(folder: Path) -> list[str]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make `folder`, and be the only process that writes in it."""
-    try:
-        with holding(folder / LOCK):
-            yield
-    except (OSError, SafetensorError) as error:
-        raise AdapterError(f"Cannot write {folder}: {error}.") from error
-
-
-@contextmanager
 def staged(folder: Path, last: str) -> Iterator[Path]:
     """Yield a scratch folder, whose files move into the empty, locked `folder` on success.
 
@@ -47,11 +37,8 @@ def staged(folder: Path, last: str) -> Iterator[Path]:
     staging.mkdir()
     try:
         yield staging
-        for path in filter(Path.is_file, staging.rglob("*")):
-            sync(path)
-    except BaseException:
+        publish(sorted(staging.iterdir(), key=lambda path: path.name == last), folder)
+    except SafetensorError as error:
+        raise AdapterError(f"cannot write in {folder}: {error}.") from error
+    finally:
         shutil.rmtree(staging, ignore_errors=True)
-        raise
-    for path in sorted(staging.iterdir(), key=lambda path: (path.name == last, path.name)):
-        path.rename(folder / path.name)
-    staging.rmdir()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf.table import Shape
+from mindspeed_adapter.models.weights import Shape
 
 SUFFIX = "_scale_inv"  # Despite the name, it multiplies.
 DTYPES = ("F8_E4M3", "float8_e4m3fn")  # As safetensors and torch spell it.

@@ -3,7 +3,6 @@
 import functools
 import io
 import shutil
-import sys
 import warnings
 from argparse import Namespace
 from contextlib import suppress
@@ -24,14 +23,16 @@ from tqdm import tqdm
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.checkpoints.together import root_cause
+from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files, folders
-from mindspeed_adapter.hf.families import plain_config
+from mindspeed_adapter.hf.config import plain_config
 from mindspeed_adapter.hf.notices import notices
-from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source
-from mindspeed_adapter.hf.table import Weight
 from mindspeed_adapter.hf.tokenizer import copy_generation_config, copy_tokenizer
+from mindspeed_adapter.messages import logger
+from mindspeed_adapter.models.describe import describe
+from mindspeed_adapter.models.weights import WeightMapping
 
 EXTRAS = "huggingface"  # The source's config and tokenizer, for an export when it is gone.
 STAMP = "converted_from.json"
@@ -52,24 +53,24 @@ def import_model(name: str, folder: Path, mtp_num_layers: int = 0) -> None:
     source = Source(name)
     if folders.is_within(folder, source.folder):
         raise AdapterError(f"{folder} is within the source model. Name a folder outside it.")
-    if not 0 <= mtp_num_layers <= (held := source.settings["mtp_num_layers"] or 0):
+    if not 0 <= mtp_num_layers <= (held := source.options["mtp_num_layers"] or 0):
         raise AdapterError(
             f"{name} has {held} multi-token prediction layer(s). Correct --mtp-num-layers."
         )
     source.download()
-    settings = Namespace(**source.settings | {"mtp_num_layers": mtp_num_layers or None})
+    settings = describe(source.options | {"mtp_num_layers": mtp_num_layers or None})
     weights = source.open(settings)
     for text in notices(source, settings):
-        print(f"mindspeed_adapter: {text}", file=sys.stderr)
-    with folders.locked(folder), folders.staged(folder, TRACKER) as staging:
+        logger.warning(text)
+    with locked(folder / folders.LOCK), folders.staged(folder, TRACKER) as staging:
         _write(source, settings, weights, staging)
 
 
 def refresh_cache(source: Source, folder: Path, args: Namespace) -> str:
     """Convert the model of this run into `folder`, unless it is there. Says what was done."""
-    run = describe(vars(args), {})
-    settings = Namespace(**{dest: getattr(run, dest, x) for dest, x in source.settings.items()})
-    settings.vocab_size = source.settings["vocab_size"]
+    run = describe(vars(args))
+    options = {name: getattr(run, name) for name in source.options}
+    settings = describe(options | {"vocab_size": source.options["vocab_size"]})
     weights = source.open(settings)
     stamp = {
         "version": STAMP_VERSION,
@@ -81,7 +82,7 @@ def refresh_cache(source: Source, folder: Path, args: Namespace) -> str:
             if path.is_file()
         },
     }
-    with folders.locked(folder):
+    with locked(folder / folders.LOCK):
         found = folders.content(folder)
         if not set(found) <= {TRACKER, EXTRAS, STAMP, "release"} or (found and STAMP not in found):
             return f"--mg-save-dir {folder} holds other files, so no converted copy is kept there."
@@ -104,12 +105,9 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in paths}
 
 
-def _write(source: Source, settings: Namespace, weights: list[Weight], folder: Path) -> None:
-    arguments = {**vars(settings), **source.family.defaults, **RUN_ARGUMENTS}
-    arguments["hf_origin"] = source.origin()
-    if arguments["is_hybrid_model"]:  # Megatron takes a checkpoint with no pattern for a GPT's.
-        arguments["hybrid_layer_pattern"] = "M" * settings.num_layers
-        arguments["num_attention_heads"] = settings.mamba_num_heads  # As a run fills it in.
+def _write(source: Source, settings: Namespace, weights: list[WeightMapping], folder: Path) -> None:
+    arguments = {name: getattr(settings, name) for name in source.options} | RUN_ARGUMENTS
+    arguments.update(source.family.imported_args(settings), hf_origin=source.origin())
     common = {"args": Namespace(**arguments), "checkpoint_version": 3.0, "iteration": 0}
     objects: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: common}
     for weight in weights:
@@ -118,8 +116,8 @@ def _write(source: Source, settings: Namespace, weights: list[Weight], folder: P
             count = weight.stack[2] if weight.stack else (1,)
             record = ShardedObject(f"{module}._extra_state", None, count, weight.index or (0,))
             objects[record.unique_key] = None
-    if settings.is_hybrid_model:  # Unlike the GPT model, it keeps its output layer's record.
-        objects[ShardedObject("output_layer._extra_state", None, (1,), (0,)).unique_key] = None
+    for module in source.family.extra_states:
+        objects[ShardedObject(f"{module}._extra_state", None, (1,), (0,)).unique_key] = None
     weights = [piece for weight in weights for piece in weight.pieces()]
     # With one file for all, torch would keep every tensor until the last is written.
     writer = dcp.FileSystemWriter(
@@ -143,7 +141,9 @@ def _write(source: Source, settings: Namespace, weights: list[Weight], folder: P
 class _Planner(dcp.DefaultSavePlanner):
     """Plans from the table, and builds each tensor only when the writer asks for it."""
 
-    def __init__(self, source: Source, weights: list[Weight], objects: dict, bar: tqdm) -> None:
+    def __init__(
+        self, source: Source, weights: list[WeightMapping], objects: dict, bar: tqdm
+    ) -> None:
         super().__init__(flatten_state_dict=False)
         self.source, self.objects, self.bar = source, objects, bar
         self.weights = {MetadataIndex(w.key, _offsets(w)): w for w in weights}
@@ -175,5 +175,5 @@ class _Planner(dcp.DefaultSavePlanner):
         return tensor.view(write_item.tensor_data.chunk.sizes)
 
 
-def _offsets(weight: Weight) -> torch.Size:
+def _offsets(weight: WeightMapping) -> torch.Size:
     return torch.Size(weight.index + (0,) * len(weight.shape))

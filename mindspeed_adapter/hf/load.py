@@ -17,9 +17,9 @@ from mindspeed_adapter.checkpoints.names import is_extra_state
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.notices import notices
-from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source, report
-from mindspeed_adapter.messages import say
+from mindspeed_adapter.messages import log_rank_0
+from mindspeed_adapter.models.describe import describe
 
 
 def has_checkpoint(args: Namespace, context: Any) -> bool:
@@ -33,7 +33,7 @@ def has_checkpoint(args: Namespace, context: Any) -> bool:
 def drop_finetune(args: Namespace) -> None:
     """It would take a run that resumes back to step 0, to save over its own checkpoints."""
     if args.finetune and is_same(args.load, args.save):
-        say(f"--finetune applied to the first launch. This one resumes from {args.load}.")
+        log_rank_0(f"--finetune applied to the first launch. This one resumes from {args.load}.")
         args.finetune = False
 
 
@@ -41,7 +41,7 @@ def load_weights(chunks: list, args: Namespace) -> None:
     """Load `args.hf_model` into this rank's model chunks. A fault on any rank raises on all."""
     with together():
         source = Source(args.hf_model)
-        loader = _Loader(source, describe(vars(args), {}))
+        loader = _Loader(source, describe(vars(args)))
         for chunk in unwrap_model(chunks):
             loader.load(chunk)
     # Each rank holds a part of the model, so only together can they tell that a tensor was left.
@@ -53,11 +53,11 @@ def load_weights(chunks: list, args: Namespace) -> None:
             if weight.name not in loaded
         ]
     )
-    say(f"loaded the weights of {args.hf_model}.")
+    log_rank_0(f"loaded the weights of {args.hf_model}.")
     for text in notices(source, args):
-        say(text)
-    if padding := args.padded_vocab_size - source.settings["vocab_size"]:
-        say(f"the vocabulary has {padding} more rows, of zeros, which join the softmax.")
+        log_rank_0(text)
+    if padding := args.padded_vocab_size - source.options["vocab_size"]:
+        log_rank_0(f"the vocabulary has {padding} more rows, of zeros, which join the softmax.")
 
 
 class _Loader:

@@ -3,8 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from mindspeed_adapter.hf.deepseek import LATENT_EPSILON
-from mindspeed_adapter.hf.families import own_code
+from mindspeed_adapter.hf.config import own_code
 from mindspeed_adapter.hf.source import Source
 
 
@@ -27,12 +26,4 @@ def notices(source: Source, settings: Namespace) -> Iterator[str]:
             "multi-token prediction shares the model's embedding and output layer, so the copies "
             "in its own layers are not read."
         )
-    is_half = getattr(settings, "bf16", False) or getattr(settings, "fp16", False)
-    wants_fp32 = source.settings["is_hybrid_model"] and source.config.get("residual_in_fp32", True)
-    if is_half and wants_fp32 and not settings.fp32_residual_connection:
-        yield "the model sums its residuals in fp32. --fp32-residual-connection does that here."
-    if source.settings["multi_latent_attention"] and settings.layernorm_epsilon != LATENT_EPSILON:
-        yield (
-            f"MLA's latent norms take the epsilon {settings.layernorm_epsilon:g} like all others. "
-            f"In transformers they keep {LATENT_EPSILON:g}."
-        )
+    yield from source.family.notices(source.config, settings)

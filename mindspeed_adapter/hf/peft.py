@@ -1,7 +1,6 @@
 """Writing a LoRA checkpoint's factors as a PEFT adapter."""
 
 import re
-import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from torch import Tensor
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files
 from mindspeed_adapter.hf.adapters import Merged
-from mindspeed_adapter.hf.table import Weight
+from mindspeed_adapter.messages import logger
+from mindspeed_adapter.models.weights import WeightMapping
 
 CONFIG = "adapter_config.json"
 EXPERT = re.compile(r"decoder\.layers\.(\d+)\.mlp\.experts\.local_experts\.\d+\.(linear_fc[12])")
@@ -22,13 +22,13 @@ Pair = tuple[Tensor, Tensor]
 
 
 def write_adapter(
-    checkpoint: Merged, weights: list[Weight], folder: Path, dtype: str | None
+    checkpoint: Merged, weights: list[WeightMapping], folder: Path, dtype: str | None
 ) -> None:
     modules: dict[str, Pair] = {}
     experts: dict[tuple[str, str], list[Pair]] = defaultdict(list)
     for name, factors in checkpoint.adapted(weights).items():
-        if name.endswith("mixer.out_proj.weight"):
-            raise AdapterError("PEFT cannot adapt Mamba's out_proj. Export without --adapter.")
+        if not factors[0].peft_adapts:
+            raise AdapterError(f"PEFT cannot adapt {name}. Export without --adapter.")
         A, B = (checkpoint.stored.read(factor) for factor in factors)
         if expert := EXPERT.match(name):
             experts[f"model.layers.{expert[1]}.mlp.experts", STACKED[expert[2]]].append((A, B))
@@ -58,10 +58,9 @@ def write_adapter(
     save_file(tensors, path := folder / "adapter_model.safetensors", {"format": "pt"})
     path.chmod((folder / CONFIG).stat().st_mode)
     if checkpoint.base_checkpoint:
-        print(
+        logger.warning(
             f"The adapter fits the weights of {checkpoint.base_checkpoint}. If those were trained "
-            "further than the original model, export them too, as its base.",
-            file=sys.stderr,
+            "further than the original model, export them too, as its base."
         )
 
 

@@ -9,14 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mindspeed_adapter.checkpoints.experts import ungrouped
-from mindspeed_adapter.checkpoints.latent import unfused
-from mindspeed_adapter.checkpoints.names import CHUNK, is_adapter, is_extra_state, local_name
-from mindspeed_adapter.checkpoints.slots import LAYER, layer_numbers
+from mindspeed_adapter.checkpoints.legacy.experts import ungrouped
+from mindspeed_adapter.checkpoints.legacy.latent import unfused
+from mindspeed_adapter.checkpoints.legacy.slots import LAYER, layer_numbers
+from mindspeed_adapter.checkpoints.names import (
+    CHUNK,
+    RANK_FILE,
+    is_adapter,
+    is_extra_state,
+    local_name,
+)
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
 
-RANK_FILE = "model_optim_rng.pt"
 EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
 # The tensors of such a module may be fused or grouped, so they are read together.
 MODULE = re.compile(r".*\.(self_attention|experts)(?=\.)")

@@ -13,9 +13,10 @@ from torch import Tensor
 from mindspeed_adapter.checkpoints.pickles import unpickle
 from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.hf import fp8
-from mindspeed_adapter.hf.families import ORIGIN_VERSION, read_config
+from mindspeed_adapter.hf.config import ORIGIN_VERSION, read_config
 from mindspeed_adapter.hf.files import MappedFiles, read_json
-from mindspeed_adapter.hf.table import Shape, Weight
+from mindspeed_adapter.models.describe import describe
+from mindspeed_adapter.models.weights import Shape, WeightMapping
 
 # In transformers' order of preference.
 WEIGHT_FILES = (
@@ -60,11 +61,12 @@ class Source:
             raise AdapterError(f"{name} has no config.json, so it is no Hugging Face model.")
         self.config = read_json(path)
         try:
-            self.family, self.settings = read_config(self.config)
+            self.family, self.options = read_config(self.config)
         except AdapterError as error:
             raise AdapterError(f"{path}: {error}") from error
         self.block = fp8.block_size(self.config)
         self.quantized: set[str] = set()
+        self.copies: set[str] = set()
         self.files = MappedFiles(_open)
         self.paths: dict[str, Path] = {}
         self.shapes: dict[str, Shape] = {}
@@ -92,26 +94,27 @@ class Source:
             if not self.has_weights():
                 locate(self.name, ["pytorch_model*.bin"], self.folder.name)
 
-    def open(self, settings: Namespace) -> list[Weight]:
+    def open(self, settings: Namespace) -> list[WeightMapping]:
         """Check the tensors against the table, and return the weights of a model of `settings`.
 
         That model may have fewer layers, and a larger vocabulary. Only headers are read.
         """
         self._index()
-        own = Namespace(**{**vars(settings), "vocab_size": self.settings["vocab_size"]})
-        own.published_layers = self.settings["num_layers"]
+        own = Namespace(**{**vars(settings), "vocab_size": self.options["vocab_size"]})
+        own.hf_num_layers = self.options["num_layers"]
         weights = list(self.family.weights(own))
-        whole = self.family.weights(Namespace(**self.settings))
-        known = {name for w in (*whole, *weights) for name in (*w.parts, *w.copies, w.twin)}
+        whole = list(self.family.weights(describe(self.options)))
+        known = {name for w in (*whole, *weights) for name in (*w.parts, *w.copies, w.tied_to)}
+        self.copies = {name for weight in whole for name in weight.copies}
         known |= {name + fp8.SUFFIX for name in self.quantized}
         problems = []
         for weight in weights:
             for name, shape in weight.parts.items():
-                present = [each for each in (name, weight.twin) if each in self.shapes]
+                present = [each for each in (name, weight.tied_to) if each in self.shapes]
                 if not present:
                     problems.append(f"The tensor {name} is missing from {self.name}.")
-                elif weight.twin in present:
-                    self.twins[name] = weight.twin
+                elif weight.tied_to in present:
+                    self.twins[name] = weight.tied_to
                 problems += [text for each in present for text in self._check(each, shape)]
         problems += [
             f"{self.paths[name]} has the tensor {name}, and the model of config.json has none."
@@ -147,7 +150,7 @@ class Source:
             "dtype": dtype if dtype in DTYPES.values() else None,
             "other_dtypes": {name: each for name, each in dtypes.items() if each != dtype},
             "twins": sorted(twin for name, twin in self.twins.items() if name in self.paths),
-            "has_copies": not dtypes or any(".shared_head.head." in name for name in dtypes),
+            "has_copies": not dtypes or not self.copies.isdisjoint(dtypes),
         }
 
     def _check(self, name: str, shape: Shape) -> list[str]:

@@ -1,7 +1,6 @@
 """Whole tensors out of a Megatron checkpoint of any layout, in one process."""
 
 import math
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,19 +8,19 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from megatron.core.dist_checkpointing import load_common_state_dict
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from mindspeed_adapter.checkpoints.folder import TRACKER, iteration_folder, read_tracker
 from mindspeed_adapter.checkpoints.locate import read_index, require_whole_shards
-from mindspeed_adapter.checkpoints.names import OUTPUT, is_extra_state, local_name
-from mindspeed_adapter.checkpoints.pickles import load_rank_file, reading_safely
+from mindspeed_adapter.checkpoints.names import RANK_FILE, is_extra_state, local_name
+from mindspeed_adapter.checkpoints.pickles import load_rank_file
+from mindspeed_adapter.checkpoints.saved_model import read_common_state
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
-from mindspeed_adapter.hf.places import RANK_FILE, Places
-from mindspeed_adapter.hf.table import Shape, Weight
+from mindspeed_adapter.hf.places import Places
+from mindspeed_adapter.models.weights import OUTPUT, Shape, WeightMapping
 
 
 def open_checkpoint(folder: Path) -> "Sharded | PerRank":
@@ -45,17 +44,8 @@ class Sharded:
         self.folder, self.reader = folder, dcp.FileSystemReader(folder)
         require_whole_shards(folder)
         metadata = read_index(folder)
-        if (folder / "common.pt").exists():
-            common = load_rank_file(folder / "common.pt")
-        else:
-            try:
-                with warnings.catch_warnings(action="ignore"), reading_safely():
-                    common = load_common_state_dict(str(folder))
-            except dcp.CheckpointException as error:
-                cause = error.failures[0][0]
-                raise AdapterError(f"The arguments in {folder} cannot be read: {cause}") from error
         self.reader.set_up_storage_reader(metadata, True)
-        self.arguments = _arguments(common)
+        self.arguments = _arguments(read_common_state(folder))
         self.tensors = {
             key: entry
             for key, entry in metadata.state_dict_metadata.items()
@@ -64,10 +54,10 @@ class Sharded:
             and not is_extra_state(key)
         }
 
-    def extra(self, weights: list[Weight]) -> set[str]:
+    def extra(self, weights: list[WeightMapping]) -> set[str]:
         return set(self.tensors) - {piece.key for weight in weights for piece in weight.pieces()}
 
-    def shape(self, weight: Weight) -> Shape | None:
+    def shape(self, weight: WeightMapping) -> Shape | None:
         if weight.sections:
             shapes = [self.shape(piece) for piece in weight.pieces()]
             wrong = (
@@ -79,7 +69,7 @@ class Sharded:
         size, stacked = tuple(self.tensors[weight.key].size), len(weight.index)
         return size if weight.stack and size[:stacked] != weight.stack[2] else size[stacked:]
 
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: WeightMapping) -> Tensor:
         if weight.sections:
             return torch.cat([self.read(piece) for piece in weight.pieces()])
         entry = self.tensors[weight.key]
@@ -113,29 +103,29 @@ class PerRank:
         """Only the model's sizes tell where fused and grouped tensors divide."""
         self.places = Places(self.folder, self.files, settings)
 
-    def extra(self, weights: list[Weight]) -> set[str]:
+    def extra(self, weights: list[WeightMapping]) -> set[str]:
         # The last stage keeps a copy of a tied embedding.
-        copies = {OUTPUT for weight in weights if weight.twin}
+        copies = {OUTPUT for weight in weights if weight.tied_to}
         return set(self.places.by_name) - {local_name(weight.name) for weight in weights} - copies
 
-    def shape(self, weight: Weight) -> Shape | None:
+    def shape(self, weight: WeightMapping) -> Shape | None:
         pieces = self.places.pieces(weight.name)
         if not pieces or any(piece is None for piece in pieces):
             return None
         if len({piece.shape for piece in pieces}) > 1:
             raise AdapterError(f"The checkpoint's ranks disagree about the shape of {weight.name}.")
         sizes = enumerate(pieces[0].shape)
-        return tuple(n * len(pieces) if axis == weight.cut else n for axis, n in sizes)
+        return tuple(n * len(pieces) if axis == weight.partition_dim else n for axis, n in sizes)
 
-    def read(self, weight: Weight) -> Tensor:
+    def read(self, weight: WeightMapping) -> Tensor:
         pieces = self.places.pieces(weight.name)
-        if weight.cut is None:
+        if weight.partition_dim is None:
             return self.files.touch(pieces[0]).clone()
-        if weight.blocks:
-            counts = [rows // len(pieces) for rows in weight.blocks]
+        if weight.partition_sizes:
+            counts = [rows // len(pieces) for rows in weight.partition_sizes]
             blocks = zip(*(piece.split(counts) for piece in pieces), strict=True)
             pieces = [piece for block in blocks for piece in block]
-        return self.files.touch(torch.cat(pieces, weight.cut))
+        return self.files.touch(torch.cat(pieces, weight.partition_dim))
 
 
 def _arguments(state: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from mindspeed_adapter.data.tokenizer import HUGGING_FACE, SENTENCEPIECE, requir
 from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf.files import write_json
 from mindspeed_adapter.hf.source import locate
+from mindspeed_adapter.messages import logger
 
 VOCABULARIES = (
     "tokenizer.json",
@@ -117,10 +117,9 @@ def write(found: Found, folder: Path) -> None:
     if found.path and found.path.is_dir():
         copy_tokenizer(found.path, folder)
     elif not (found.path and _write_sentencepiece(found.path, folder)):
-        print(
+        logger.warning(
             "The export has no tokenizer that transformers loads. To add one, name a model that "
-            "has it with --hf-model, or copy its files in.",
-            file=sys.stderr,
+            "has it with --hf-model, or copy its files in."
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from megatron.core import mpu
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
 from megatron.core.utils import get_pg_size
@@ -18,10 +19,29 @@ from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.token_layout import document_offsets, token_layout
 from mindspeed_adapter.ops.attention import attention
 from mindspeed_adapter.ops.attention_tiles import Options
+from mindspeed_adapter.parallel.algorithms import comm_type, ulysses_degree
 from mindspeed_adapter.parallel.context import Scheme, shared_attention
 from mindspeed_adapter.parallel.layout import TokenLayout
 
 CAUSAL = (AttnMaskType.causal, AttnMaskType.padding_causal, AttnMaskType.causal_bottom_right)
+
+
+def is_flash(config: Any) -> bool:
+    return config.use_flash_attn and config.attention_backend.name not in ("unfused", "local")
+
+
+class CoreAttention:
+    """Builds what the config asks for. A class, since `build_module` does not call a function."""
+
+    def __new__(cls, config: Any, **options: Any) -> Any:
+        if is_flash(config):
+            return FlashAttention(config, **options)
+        # MLA passes its head widths, which Megatron's class does not take. Its output needs one.
+        options.pop("k_channels", None)
+        width = options.pop("v_channels", config.kv_channels)
+        plain = DotProductAttention(config, **options)
+        plain.hidden_size_per_partition = plain.num_attention_heads_per_partition * width
+        return plain
 
 
 class FlashAttention(MegatronModule):
@@ -35,13 +55,15 @@ class FlashAttention(MegatronModule):
         attention_type: str,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
-        scheme: Scheme | None = None,
+        cp_comm_type: str | None = None,
         pg_collection: Any = None,
         k_channels: int | None = None,
         v_channels: int | None = None,
     ) -> None:
         super().__init__(config)
-        self.scheme, self.group = scheme or Scheme(), None
+        kind, self.group = comm_type(config, cp_comm_type), None
+        degree, overlap = ulysses_degree(config, kind), config.use_cp_send_recv_overlap
+        self.scheme = Scheme(degree, kind == "all_gather", overlap)
         if config.context_parallel_size > 1:
             self.group = pg_collection.cp if pg_collection else mpu.get_context_parallel_group()
             if get_pg_size(self.group) != config.context_parallel_size:

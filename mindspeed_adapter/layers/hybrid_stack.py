@@ -1,10 +1,10 @@
 """A stack of Mamba, attention and MLP layers, built without Transformer Engine."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
 from megatron.core.models.hybrid import hybrid_block
 from megatron.core.ssm.mamba_layer import MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
@@ -15,7 +15,10 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 
 from mindspeed_adapter.layers.mamba import Layer, Mixer
 from mindspeed_adapter.layers.norm import Norm
+from mindspeed_adapter.layers.provider import layer_submodules
 from mindspeed_adapter.layers.token_layout import forget_offsets
+from mindspeed_adapter.messages import flag_of
+from mindspeed_adapter.parallel.algorithms import ALGO, MAMBA_ALGO, check_degree
 from mindspeed_adapter.patching.swap import swapped
 
 
@@ -43,9 +46,7 @@ def _layers(config: TransformerConfig) -> hybrid_block.HybridStackSubmodules:
         # Upstream fuses this norm into the projection, and stores it there.
         sharded_state_dict_keys_map={"norm.": "mixer.in_proj.layer_norm_"},
     )
-    both = get_gpt_layer_local_submodules(
-        qk_layernorm=config.qk_layernorm, qk_l2_norm=config.qk_l2_norm
-    )
+    both = layer_submodules(None, False, config.qk_layernorm, config.qk_l2_norm, False)
     attention = replace(both, pre_mlp_layernorm=IdentityOp, mlp=IdentityOp, mlp_bda=IdentityFuncOp)
     mlp = replace(
         both, input_layernorm=IdentityOp, self_attention=IdentityOp, self_attn_bda=IdentityFuncOp
@@ -55,3 +56,59 @@ def _layers(config: TransformerConfig) -> hybrid_block.HybridStackSubmodules:
         attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
         mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
     )
+
+
+STACK = ModuleSpec(Stack)
+
+
+def num_heads(settings: Any) -> int:
+    inner = (settings.mamba_expand or 2) * (settings.hidden_size or 0)
+    return settings.mamba_num_heads or inner // max(1, settings.mamba_head_dim)
+
+
+def check_stack(settings: Any, pattern: str) -> Iterator[str]:
+    """`settings` is the arguments, or a config."""
+    if others := sorted(set(pattern) - set("M*-|")):
+        yield f"--hybrid-layer-pattern has {' '.join(others)}. The adapter builds M, * and -."
+    if (
+        settings.mtp_num_layers
+        or getattr(settings, "num_experts", None)
+        or settings.multi_latent_attention
+    ):
+        yield "A Mamba stack has no multi-token prediction, experts or MLA. Remove their flags."
+    if getattr(settings, "mamba_training_ssm_states_dtype", None):
+        yield "--mamba-training-ssm-states-dtype is not supported: states are fp32. Remove it."
+    counts = (settings.recompute_norm_num_layers, settings.recompute_activation_function_num_layers)
+    has_chunks = getattr(settings, "virtual_pipeline_model_parallel_size", None)
+    if counts != (None, None) or (has_chunks and settings.enable_recompute_layers_per_pp_rank):
+        yield (
+            "--enable-recompute-layers-per-pp-rank and --recompute-*-num-layers cannot count a "
+            "Mamba stack's layers. Remove them."
+        )
+    cp, tp = settings.context_parallel_size, max(1, settings.tensor_model_parallel_size)
+    if cp > 1 and settings.context_parallel_algo != MAMBA_ALGO:
+        yield f"A scan needs each rank's tokens in one slice. Pass {ALGO} {MAMBA_ALGO}."
+    elif cp > 1 and "*" in pattern and settings.num_attention_heads:
+        yield from check_degree(settings, cp)
+    sizes = ("chunk_size", "d_conv", "expand", "head_dim", "num_groups", "num_heads", "state_dim")
+    dests = (f"mamba_{size}" for size in sizes)
+    small = [dest for dest in dests if (value := getattr(settings, dest)) is not None and value < 1]
+    yield from (f"{flag_of(dest)} must be at least 1." for dest in small)
+    if small or not settings.hidden_size or "M" not in pattern:
+        return
+    groups, inner = settings.mamba_num_groups, (settings.mamba_expand or 2) * settings.hidden_size
+    if not settings.mamba_num_heads and inner % settings.mamba_head_dim:
+        yield (
+            f"--mamba-head-dim {settings.mamba_head_dim} does not divide the inner width {inner}, "
+            "which is --mamba-expand x --hidden-size. Change one of them."
+        )
+    elif num_heads(settings) % groups:
+        yield (
+            f"--mamba-num-groups {groups} does not divide the {num_heads(settings)} heads. Change "
+            "it."
+        )
+    if groups % tp:
+        yield (
+            f"--mamba-num-groups {groups} is not a multiple of --tensor-model-parallel-size {tp}, "
+            "and each rank needs whole groups. Use context or pipeline parallelism instead."
+        )

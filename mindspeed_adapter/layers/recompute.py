@@ -1,5 +1,6 @@
 """Which layers recompute, and freeing a cheap output in forward to fill it again for backward."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,27 @@ def turn_to_recompute(config: Any, index: int, vp_stage: int | None) -> int:
         min(get_num_layers_to_build(config, stage), index + (stage < vp_stage))
         for stage in range(config.virtual_pipeline_model_parallel_size or 1)
     )
+
+
+def config_of_layer(config: Any, index: int, vp_stage: int | None) -> Any:
+    """With the switches off whose `--recompute-*-num-layers` leaves this layer out."""
+    for switch in ("recompute_norm", "recompute_activation_function"):
+        if (count := getattr(config, f"{switch}_num_layers")) is not None:
+            turn = turn_to_recompute(config, index, vp_stage)
+            if not 0 <= turn - (config.recompute_num_layers or 0) < count:
+                config = copy.copy(config)
+                setattr(config, switch, False)
+    return config
+
+
+def config_of_chunk(block: Any) -> Any:
+    """With a virtual stage's share of a `recompute_num_layers` that counts for the whole rank."""
+    config = block.config
+    if config.virtual_pipeline_model_parallel_size and config.enable_recompute_layers_per_pp_rank:
+        config = copy.copy(config)
+        turns = (turn_to_recompute(config, n, block.vp_stage) for n in range(len(block.layers)))
+        config.recompute_num_layers = sum(turn < config.recompute_num_layers for turn in turns)
+    return config
 
 
 class DiscardedOutput:

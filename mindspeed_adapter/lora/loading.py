@@ -7,22 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from megatron.core import dist_checkpointing
 from megatron.core.utils import unwrap_model
 from megatron.training.checkpointing import get_checkpoint_name
 
 from mindspeed_adapter.checkpoints.folder import RELEASE
 from mindspeed_adapter.checkpoints.locate import locate, read_index
-from mindspeed_adapter.checkpoints.names import (
-    EMBEDDING,
-    LORA_BASE_VERSION,
-    is_adapter,
-    weight_names,
-)
-from mindspeed_adapter.checkpoints.pickles import load_rank_file, reading_safely
+from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION, is_adapter, weight_names
+from mindspeed_adapter.checkpoints.pickles import load_rank_file
+from mindspeed_adapter.checkpoints.saved_model import read_common_state
 from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import flag_of, say
+from mindspeed_adapter.messages import flag_of, log_rank_0
+from mindspeed_adapter.models.weights import EMBEDDING
 from mindspeed_adapter.patching.swap import swapped
 
 
@@ -86,7 +82,7 @@ def load_base_and_adapters(load: Callable[[], Any], chunks: list, args: Namespac
             )
     if last.has_base:
         args.lora_base = getattr(last.saved, "lora_base", None)
-        say(f"{last.root} holds the frozen weights too. Loading both.")
+        log_rank_0(f"{last.root} holds the frozen weights too. Loading both.")
     else:
         with swapped(args, ckpt_step=None):
             _load_base(load, chunks, args, None if has_own else main)
@@ -121,7 +117,7 @@ def _check_same_base(adapters: Stored, now: str | None) -> None:
     trained = f"{adapters.root} was trained over {then or 'the Hugging Face model'}"
     if then and not now:
         raise AdapterError(f"{trained}. Pass the folder above that as --pretrained-checkpoint.")
-    say(f"{trained}, and is now loaded over {now}.")
+    log_rank_0(f"{trained}, and is now loaded over {now}.")
 
 
 def _inspect(args: Namespace, root: str | None, is_required: bool = False) -> Stored | None:
@@ -136,8 +132,7 @@ def _inspect(args: Namespace, root: str | None, is_required: bool = False) -> St
             state = load_rank_file(get_checkpoint_name(root, found.iteration, is_release))
             keys = weight_names(state)
         else:
-            with reading_safely():
-                state = dist_checkpointing.load_common_state_dict(str(found.folder))
+            state = read_common_state(found.folder)
             keys = list(read_index(found.folder).state_dict_metadata)
     has_base, has_adapters = zip(
         *gather((EMBEDDING in keys, any(map(is_adapter, keys)))), strict=True

@@ -2,11 +2,10 @@
 
 import functools
 import logging
-import os
 
 import torch
 
-logger = logging.getLogger("mindspeed_adapter")
+from mindspeed_adapter.messages import log_rank_0, logger
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -38,5 +37,5 @@ def at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _log_once(level: int, operator: str, reason: str) -> None:
-    if level > logging.INFO or os.environ.get("RANK", "0") == "0":
-        logger.log(level, "%s runs its portable implementation: %s", operator, reason)
+    text = f"{operator} runs its fallback: {reason}"
+    logger.log(level, text) if level > logging.INFO else log_rank_0(text, level)

@@ -92,8 +92,8 @@ class SplitFloat16Optimizer(_SplitMasters, Float16OptimizerWithFloat16Params):
     def load_state_dict(self, state_dict: dict) -> None:
         with swapped(self, fp32_from_float16_groups=[]):
             super().load_state_dict(state_dict)
-        key = "fp32_from_fp16_params" if "fp32_from_fp16_params" in state_dict else "fp32_from_fp16"
-        for params, masters in zip(self.float16_groups, state_dict[key], strict=True):
+        saved = state_dict["fp32_from_fp16_params"]
+        for params, masters in zip(self.float16_groups, saved, strict=True):
             for param, master in zip(params, masters, strict=True):
                 self.splits[param].load(master)
 

@@ -31,25 +31,25 @@ class RoundTrip:
     def send(self, *tensors: Tensor) -> None:
         """Start every stage. Rows are ordered by stage, and then by the rank that they go to."""
         start = partial(self.wire.start_out, self.stages)
-        (self.ticket,) = _Step.apply(start, self.wire.finish_back, *tensors)
+        (self.ticket,) = AsyncStep.apply(start, self.wire.finish_back, *tensors)
 
     def receive(self, stage: int) -> tuple[Tensor, ...]:
         """One stage's rows of each tensor, ordered by the rank that they came from."""
         finish, start = partial(self.wire.finish_out, stage), partial(self.wire.start_back, stage)
-        return _Step.apply(finish, start, self.ticket)
+        return AsyncStep.apply(finish, start, self.ticket)
 
     def reply(self, stage: int, rows: Tensor) -> None:
         """Start to return a row for each one received."""
         start, finish = partial(self.wire.start_back, stage), partial(self.wire.finish_out, stage)
-        self.replies += _Step.apply(start, finish, rows)
+        self.replies += AsyncStep.apply(start, finish, rows)
 
     def collect(self) -> Tensor:
         """Every reply, in the order in which the rows were sent."""
         start = partial(self.wire.start_out, self.stages[::-1])
-        return _Step.apply(self.wire.finish_back, start, *self.replies)[0]
+        return AsyncStep.apply(self.wire.finish_back, start, *self.replies)[0]
 
 
-class _Step(torch.autograd.Function):
+class AsyncStep(torch.autograd.Function):
     """The start or the end of a transfer. Its derivative is the other one of the two.
 
     Only an empty ticket joins a start to its end, so autograd never holds a buffer in flight.

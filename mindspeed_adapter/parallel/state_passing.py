@@ -3,16 +3,17 @@
 Only the convolution's halo and the scan's boundary states travel, whatever the length.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mindspeed_adapter.ops.causal_conv import causal_conv
 from mindspeed_adapter.ops.ssd import Scan
+from mindspeed_adapter.parallel.round_trip import AsyncStep
 
 
 def shared_conv(
@@ -57,10 +58,12 @@ class Gathering:
 
     def __init__(self, x: Tensor, group: dist.ProcessGroup) -> None:
         self.flight = _Flight(group)
-        self.pending = _Start.apply(x, self.flight)
+        gather = partial(self.flight.start, dist.all_gather_into_tensor, (group.size(), *x.shape))
+        self.scatter = partial(self.flight.start, dist.reduce_scatter_tensor, x.shape)
+        (self.ticket,) = AsyncStep.apply(gather, self.flight.finish, x)
 
     def wait(self) -> Tensor:
-        return _Wait.apply(self.pending, self.flight)
+        return AsyncStep.apply(self.flight.finish, self.scatter, self.ticket)[0]
 
 
 class _Flight:
@@ -68,38 +71,12 @@ class _Flight:
         self.group = group
         self.running: list[tuple[Any, Tensor, Tensor]] = []
 
-    def start(self, collective: Any, source: Tensor, shape: tuple[int, ...]) -> None:
+    def start(self, collective: Any, shape: tuple[int, ...], source: Tensor) -> None:
         source, result = source.contiguous(), source.new_empty(shape)
         work = collective(result.view(-1), source.view(-1), group=self.group, async_op=True)
         self.running.append((work, source, result))
 
-    def finish(self) -> Tensor:
+    def finish(self, ticket: Tensor) -> tuple[Tensor]:
         work, _, result = self.running.pop()
         work.wait()
-        return result
-
-
-class _Start(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        flight.start(dist.all_gather_into_tensor, x, (flight.group.size(), *x.shape))
-        return x.new_empty(0)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.flight.finish(), None
-
-
-class _Wait(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pending: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        return flight.finish()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.flight.start(dist.reduce_scatter_tensor, grad, grad.shape[1:])
-        return grad.new_empty(0), None
+        return (result,)

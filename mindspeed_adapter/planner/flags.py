@@ -9,21 +9,20 @@ from typing import Any
 
 from megatron.training import arguments
 
+from mindspeed_adapter import features
+from mindspeed_adapter.data.launch import PATHS
 from mindspeed_adapter.data.tokenizer import SENTENCEPIECE
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import flags as hf_flags
 from mindspeed_adapter.hf.source import Source
-from mindspeed_adapter.messages import say
-from mindspeed_adapter.patches import ascend, checkpoint_save, tuning
-from mindspeed_adapter.patches.feature import Condition
-from mindspeed_adapter.patches.rl import is_rl
+from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.training.text import check_launcher_flags
 
 # Llama 2's, for a SentencePiece file that is absent.
 ASSUMED_VOCABULARY = 32_000
 FILES = (
-    *tuning.PATHS,
+    *PATHS,
     *("data_args_path", "per_split_data_args_path"),
     *("tensorboard_dir", "wandb_project", "enable_one_logger"),
 )
@@ -37,31 +36,29 @@ AFTER_VALIDATION = """
 def validate(words: list[str]) -> Namespace:
     """Parse and check as a launch does, and set Megatron's globals. Notices are printed."""
     sys.argv = ["plan", *_without_engine_flags(words)]
-    checks = [
-        x for x in checkpoint_save.feature.checks if x is not checkpoint_save.check_save_folder
-    ]
     with (
         swapped(arguments, validate_args=partial(_without_files, arguments.validate_args)),
-        swapped(checkpoint_save.feature, checks=checks),
-        swapped(ascend, ON_NPU=Condition("npu", lambda: True)),
+        swapped(features, dry_run=True),
         swapped(Source, download=_nothing, open=_nothing),
         swapped(hf_flags, keep_cache=_nothing),
     ):
         args = arguments.parse_and_validate_args()
-    if is_rl(args):
+    if args.rollout_batch_size is not None:
         args.dataloader_inter_document_masking = True  # Its micro-batches are packs.
     else:
         try:
             with swapped(args, mock_data=True, fake_process_group=True):
                 check_launcher_flags(args)
         except AdapterError as error:  # The plan holds for a script of the user's own, too.
-            say(f"The adapter's launchers would refuse the job. {' '.join(str(error).split())}")
+            log_rank_0(
+                f"The adapter's launchers would refuse the job. {' '.join(str(error).split())}"
+            )
     vars(args).update(dict.fromkeys(AFTER_VALIDATION), lr=args.lr or 1.0)
     if not args.train_samples:
         args.train_iters = args.train_iters or 10**9
     if args.moe_expert_capacity_factor is not None and not args.moe_pad_expert_input_to_capacity:
         args.moe_expert_capacity_factor = None  # The choice is marked in floats.
-        say("No token is dropped here, whatever --moe-expert-capacity-factor.")
+        log_rank_0("No token is dropped here, whatever --moe-expert-capacity-factor.")
     return args
 
 
@@ -77,10 +74,10 @@ def _without_engine_flags(words: list[str]) -> list[str]:
 def _without_files(validate_args: Callable, args: Namespace, defaults: dict) -> Any:
     vars(args).update(dict.fromkeys(FILES))
     if args.enable_hf2mg_convert and args.load and not os.path.exists(args.load):
-        say(f"{args.load} is absent, so the flags alone describe the model.")
+        log_rank_0(f"{args.load} is absent, so the flags alone describe the model.")
         args.enable_hf2mg_convert, args.model_type_hf, args.mg_save_dir = False, None, None
     if (path := args.nccl_communicator_config_path) and not os.path.isfile(path):
-        say(f"{path} is absent, so no group has a hccl_buffer_size of its own.")
+        log_rank_0(f"{path} is absent, so no group has a hccl_buffer_size of its own.")
         args.nccl_communicator_config_path = None
     problem = _replace_absent_tokenizer(args)
     try:
@@ -108,7 +105,7 @@ def _replace_absent_tokenizer(args: Namespace) -> str | None:
         if kind not in SENTENCEPIECE:
             return f"{absent or 'No tokenizer is named'}, so the vocabulary is unknown. {remedy}"
         args.vocab_size, args.is_vocabulary_assumed = ASSUMED_VOCABULARY, True
-        say(f"{absent}, so {ASSUMED_VOCABULARY:,} tokens are assumed. {remedy}")
+        log_rank_0(f"{absent}, so {ASSUMED_VOCABULARY:,} tokens are assumed. {remedy}")
     return None
 
 

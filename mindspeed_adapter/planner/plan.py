@@ -10,7 +10,6 @@ from typing import Any
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.lora import model as lora
 from mindspeed_adapter.messages import flag_of
-from mindspeed_adapter.patches.rl import is_rl
 from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.planner.advice import advise
 from mindspeed_adapter.planner.communicators import Communicator
@@ -109,7 +108,7 @@ def _limits(args: Namespace) -> Iterator[str]:
         yield f"Not modelled: {', '.join(flags)}."
     if args.num_experts and not args.fix_router:
         yield "Every expert gets an equal share of the tokens here. A busier rank needs more."
-    if is_rl(args):
+    if args.rollout_batch_size:
         yield (
             "This is the RL trainer's step, with a full pack for each sample, which is the most "
             "traffic that it can have. Not modelled: rollouts, a reference model, and weight sync."

@@ -5,20 +5,22 @@ import io
 import logging
 import multiprocessing
 import os
+import sys
 import traceback
 import warnings
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from itertools import batched
+from logging.handlers import BufferingHandler
 
 import megatron.core.tokenizers.text  # noqa: F401  (Each fork would spend seconds on it.)
 import torch
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import logger
 from mindspeed_adapter.planner.stage import Stage, trace
 
 AT_ONCE = min(3, os.cpu_count() or 1)  # With this process, under 4 GiB even if nothing is shared.
-NOTICE = "mindspeed_adapter: "
 
 Job = tuple[list[str], int, int]  # The arguments of `trace`.
 
@@ -40,10 +42,12 @@ def trace_all(jobs: list[Job]) -> list[Stage | AdapterError]:
 
 def _quietly(job: Job) -> Stage | AdapterError:
     """Of all that a launch prints, only the adapter's notices are kept."""
-    logging.disable()
+    logging.root.handlers = [logging.NullHandler()]
+    logging.root.setLevel(logging.WARNING)
+    logger.handlers = [notices := BufferingHandler(sys.maxsize)]
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    with redirect_stdout(io.StringIO()) as log, redirect_stderr(io.StringIO()) as errors:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
         try:
             stage = trace(*job)
         except AdapterError as error:
@@ -57,6 +61,5 @@ def _quietly(job: Job) -> Stage | AdapterError:
                 f"The flags pass validation, but the first step fails: {str(error) or last.line} "
                 f"({type(error).__name__} at {last.filename}:{last.lineno})"
             )
-    lines = log.getvalue().splitlines()
-    stage.notes = [line.removeprefix(NOTICE) for line in lines if line.startswith(NOTICE)]
+    stage.notes = [record.getMessage() for record in notices.buffer]
     return stage

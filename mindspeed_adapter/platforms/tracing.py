@@ -1,7 +1,6 @@
 """Tracing some training iterations, with torch_npu's profiler on an NPU and torch's on the CPU."""
 
 import importlib
-import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,8 +10,7 @@ from typing import Any
 import torch
 
 from mindspeed_adapter import platforms
-
-logger = logging.getLogger("mindspeed_adapter")
+from mindspeed_adapter.messages import logger
 
 
 def make_profiler(args: Namespace, warmup: int, active: int) -> Any:

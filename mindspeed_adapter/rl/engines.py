@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import logger
 from mindspeed_adapter.rl.cluster import wait_for
 from mindspeed_adapter.rl.engine.client import Client, EngineDown, Reply
 
@@ -68,7 +69,7 @@ class Engine:
             except EngineDown as error:
                 if self.is_closed:
                     raise
-                print(f"mindspeed_adapter: {error} Restarting it.", flush=True)
+                logger.warning(f"{error} Restarting it.")
                 self._start()
         return work()
 

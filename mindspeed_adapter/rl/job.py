@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import logger
 from mindspeed_adapter.rl import engines
 from mindspeed_adapter.rl.actors import Host, Rank
 from mindspeed_adapter.rl.cluster import RESOURCES, VISIBLE, Placement, connected, wait_for
@@ -75,7 +76,7 @@ class Job:
         """Bring every engine to the trainer's weights. They go on serving until the load."""
         figures, answers = self._send(version, full=False)
         if refusals := [answer for answer in answers if isinstance(answer, str)]:
-            print(f"mindspeed_adapter: {refusals[0]} Sending all weights.", flush=True)
+            logger.warning(f"{refusals[0]} Sending all weights.")
             figures, answers = self._send(version, full=True)
         if refusals := [answer for answer in answers if isinstance(answer, str)]:
             raise AdapterError(

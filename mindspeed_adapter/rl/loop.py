@@ -16,10 +16,12 @@ from mindspeed_adapter import platforms
 from mindspeed_adapter.checkpoints.folder import is_same
 from mindspeed_adapter.data.tokenizer import load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.hf.families import plain_config
-from mindspeed_adapter.hf.settings import describe, differences, spell
+from mindspeed_adapter.hf.config import plain_config
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.tokenizer import record
+from mindspeed_adapter.messages import logger
+from mindspeed_adapter.models.config import OPTIONS, differences, spell
+from mindspeed_adapter.models.describe import describe
 from mindspeed_adapter.rl import engines, options
 from mindspeed_adapter.rl.engine.sglang import PREFIX, split_options
 from mindspeed_adapter.rl.job import Job, running
@@ -29,7 +31,7 @@ from mindspeed_adapter.rl.rewards import Response, Rewards
 from mindspeed_adapter.training.gpt import configure
 
 # The trainer's log-probabilities are the engine's, whatever these are.
-MAY_DIFFER = ("attention_dropout", "max_position_embeddings", "mtp_num_layers", "vocab_size")
+MAY_DIFFER = ("mtp_num_layers", "spec")
 
 
 def main() -> None:
@@ -59,12 +61,12 @@ def _check_engine(args: Namespace) -> None:
     files, problems = source.weight_files(), []
     if source.block or not (source.has_weights() and files[0].suffix == ".safetensors"):
         problems.append(f"--hf-checkpoint {args.hf_model} must have unquantized safetensors files.")
-    ours = describe(vars(args), {})
+    ours = describe(vars(args))
     problems += [
-        f"Engines run --hf-checkpoint as it is, with {spell(dest, source.settings[dest])}. Remove "
+        f"Engines run --hf-checkpoint as it is, with {spell(dest, source.options[dest])}. Remove "
         "the flag that changes that."
-        for dest in differences(ours, source.settings)
-        if dest not in MAY_DIFFER
+        for dest in differences(ours, source.options)
+        if dest not in MAY_DIFFER and OPTIONS[dest].kind != "run"
     ]
     if args.ref_load and not checkpoint_exists(args.ref_load):
         problems.append(f"--ref-load {args.ref_load} holds no checkpoint. Make one with import-hf.")
@@ -73,13 +75,13 @@ def _check_engine(args: Namespace) -> None:
     if args.tokenizer_type != "HuggingFaceTokenizer" or args.tokenizer_model != args.hf_model:
         problems.append("Engines use --hf-checkpoint's tokenizer. Remove the --tokenizer-* flags.")
     raise_problems(problems)
-    size, stops = source.settings["vocab_size"], args.rollout_stop_token_ids or []
+    size, stops = source.options["vocab_size"], args.rollout_stop_token_ids or []
     args.rollout_stop_token_ids = [token for token in stops if 0 <= token < size]
     if len(args.rollout_stop_token_ids) < len(stops):
-        print(f"mindspeed_adapter: some --rollout-stop-token-ids are past the model's {size} ids.")
+        logger.warning(f"some --rollout-stop-token-ids are past the model's {size} ids.")
     if args.rollout_engine == "embedded" and (args.sglang or args.rollout_num_gpus_per_engine > 1):
         unused = ", ".join(PREFIX + name for name in args.sglang) or "the rest"
-        print(f"mindspeed_adapter: the embedded engine uses one device, and not {unused}.")
+        logger.warning(f"the embedded engine uses one device, and not {unused}.")
 
 
 class Loop:
@@ -96,7 +98,7 @@ class Loop:
                     f"--load has done {job.rollouts} rollouts already, so nothing would be trained "
                     f"for --save {args.save}. Raise --num-rollout, or pass --finetune."
                 )
-            print(f"mindspeed_adapter: --load has done {job.rollouts} rollouts already.")
+            logger.warning(f"--load has done {job.rollouts} rollouts already.")
             return
         _log("start", job.rollouts, job.sync(job.rollouts))
         self.evaluate(job.rollouts, held_out)

@@ -7,8 +7,8 @@ from argparse import ArgumentParser, Namespace
 from megatron.training.arguments import parse_and_validate_args
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.features import all_flags
 from mindspeed_adapter.messages import dest_of, flag_of
-from mindspeed_adapter.patches.rl import feature
 from mindspeed_adapter.patching.swap import swapped
 
 NEEDED_FIRST = ("--hf-checkpoint", "--actor-num-nodes", "--actor-num-gpus-per-node")
@@ -30,7 +30,7 @@ RAYS_COPY = "/runtime_resources/working_dir_files/"
 def parse(words: list[str]) -> Namespace:
     """Megatron's own validation, for a world of all the training ranks."""
     early = ArgumentParser("train_rl", add_help=False, allow_abbrev=False)
-    for flag in feature.flags:
+    for flag in all_flags():
         if flag.name in NEEDED_FIRST:
             early.add_argument(flag.name, **flag.parsing or {})
     first = early.parse_known_args(words)[0]

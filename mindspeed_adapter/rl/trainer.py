@@ -36,7 +36,7 @@ class Trainer:
     """Every method is a collective."""
 
     def __init__(self, args: Namespace, store: Any = None) -> None:
-        self.args, self.vocabulary = args, Source(args.hf_model).settings["vocab_size"]
+        self.args, self.vocabulary = args, Source(args.hf_model).options["vocab_size"]
         run_config, initialize = configure(args)
         initialize(store=store)
         self.model, self.optimizer, self.schedule = training.setup_model_and_optimizer(

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.checkpoints.together import gather
-from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source, report
+from mindspeed_adapter.models.describe import describe
 from mindspeed_adapter.platforms.devices import default_device
 
 
@@ -33,7 +33,7 @@ class Publisher:
         for rank, (stage, shards) in enumerate(everyone):
             for key, box, dtype in shards if stage == self.stage else ():
                 self.boxes[key].append((rank, box, dtype))
-        table = {(w.key, w.index): w for w in self.source.open(describe(vars(args), {}))}
+        table = {(w.key, w.index): w for w in self.source.open(describe(vars(args)))}
         held = {key for _, shards in everyone for key, _, _ in shards}
         report(
             [f"The model has no {w.name}. Check --spec." for k, w in table.items() if k not in held]
@@ -65,7 +65,7 @@ class Publisher:
                     dist.recv(piece := target.new_empty(target.shape), rank)
                 target.copy_(piece)
             for name, part in weight.split(whole).items():
-                for each in (name, weight.twin):
+                for each in (name, weight.tied_to):
                     if each in self.source.paths:
                         yield each, part.to(self.source.dtype(each))
 

@@ -13,16 +13,15 @@ from megatron.core.utils import get_attr_wrapped_model
 from megatron.training import get_args, get_timers, pretrain
 from megatron.training.argument_utils import (
     core_transformer_config_from_args,
-    gpt_config_from_args,
-    hybrid_config_from_args,
     pretrain_cfg_container_from_args,
 )
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.initialize import initialize_megatron
 from torch import Tensor
 
+from mindspeed_adapter.errors import naming_refusals
+from mindspeed_adapter.models.family import family_of
 from mindspeed_adapter.patches import releases
-from mindspeed_adapter.patches.arguments import naming_refusals
 from mindspeed_adapter.training import instructions, progress, text
 from mindspeed_adapter.training.batches import documents
 
@@ -49,13 +48,9 @@ posttrain = partial(main, stage="sft")
 
 
 def configure(args: Namespace) -> tuple[Any, Callable]:
-    """Megatron's run config, and its `initialize_megatron` for a caller with a loop of its own.
-
-    The model is a GPT, or a hybrid if there is a layer pattern.
-    """
-    describe = hybrid_config_from_args if args.hybrid_layer_pattern else gpt_config_from_args
+    """Megatron's run config, and its `initialize_megatron` for a caller with a loop of its own."""
     with naming_refusals():
-        config = pretrain_cfg_container_from_args(args, describe(args))
+        config = pretrain_cfg_container_from_args(args, family_of(args).model_config(args))
         options = releases.module_of(releases.megatron_version()).start(args, config)
     return config, partial(initialize_megatron, get_embedding_ranks=embedding_ranks, **options)
 

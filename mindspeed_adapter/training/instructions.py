@@ -14,7 +14,7 @@ from megatron.training import get_args
 
 from mindspeed_adapter.data.samples import Samples, Sequences
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import say
+from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.training.batches import check_ids, own_part
 
@@ -47,7 +47,7 @@ def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list
                 counts += (
                     f". Its files have {cut:,} too long, of which {samples.dropped:,} are dropped"
                 )
-            say(f"the {split.name} split has {counts}.")
+            log_rank_0(f"the {split.name} split has {counts}.")
     return datasets
 
 

@@ -9,7 +9,7 @@ from megatron.training import training
 
 from mindspeed_adapter.checkpoints.folder import is_same
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import say
+from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.patching.swap import swapped
 
 
@@ -23,7 +23,9 @@ def skip_finished_run(args: Namespace) -> None:
             f"{args.train_iters}, so nothing would be trained for --save {args.save}. Pass "
             "--finetune to count from 0, or make the run longer."
         )
-    say(f"--load has done {args.iteration} of {args.train_iters} iterations, so none is trained.")
+    log_rank_0(
+        f"--load has done {args.iteration} of {args.train_iters} iterations, so none is trained."
+    )
     args.skip_train = True
 
 

@@ -17,8 +17,8 @@ from megatron.training import get_args, get_tokenizer
 from megatron.training.argument_utils import core_transformer_config_from_args
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
+from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.training.batches import check_ids, own_part
 
@@ -32,14 +32,6 @@ RENAMED = {
     "fast_cache_load": "dataloader_fast_cache_load",
     "defer_npy_index_mmap": "dataloader_defer_npy_index_mmap",
 }
-# What only upstream's own script builds.
-UPSTREAM_ONLY = (
-    "fim_data",
-    "sft",
-    "logits_load_dir",
-    "inprocess_restart",
-    "overlap_moe_expert_parallel_comm",
-)
 
 
 def is_tuning(args: Namespace) -> bool:
@@ -48,14 +40,7 @@ def is_tuning(args: Namespace) -> bool:
 
 def check_launcher_flags(args: Namespace) -> None:
     """Refuse what this launcher cannot train on."""
-    problems = [
-        f"{flag_of(name)} belongs to Megatron-LM's own pretrain_gpt.py. "
-        "Launch that, with `-m mindspeed_adapter run`."
-        for name in UPSTREAM_ONLY
-        if getattr(args, name)
-    ]
-    if getattr(args, "rollout_batch_size", None):
-        problems.append("These are RL's flags. Launch `python -m mindspeed_adapter.train_rl`.")
+    problems = list(refused.problems(refused.IN_LAUNCHERS, args, "by this launcher"))
     blend, per_split = get_blend_and_blend_per_split(args)
     blends = [each for each in (blend, *(per_split or ())) if each]
     if not blends and not args.mock_data:

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
-from mindspeed_adapter.patches.feature import OFF_CUDA, WITHOUT_TE, Feature
-from mindspeed_adapter.patches.platform import CUDA_TYPES, report_cuda_types
+from mindspeed_adapter.features import OFF_CUDA, WITHOUT_TE, Feature
+from mindspeed_adapter.patches.platform.megatron_calls import CUDA_TYPES, report_cuda_types
 from mindspeed_adapter.patching.patch import Releases
 from mindspeed_adapter.patching.swap import swapped
 
@@ -16,7 +16,7 @@ MOVED: dict[str, list[str]] = {}
 LEFT_TO_MEGATRON = ""
 RETIRE = "0.19 is dropped."
 
-platform = Feature("platform-0.19", Releases(before="0.20"))
+platform = Feature("platform-0.19", Releases(before="0.20"), is_stock=True)
 feature = Feature("megatron-0.19", Releases(before="0.20"))
 
 

@@ -6,11 +6,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.patches import mamba, unsupported
-from mindspeed_adapter.patches.feature import OFF_CUDA, ON_NPU, WITHOUT_TE, Feature
-from mindspeed_adapter.patches.megatron_import import do_without_triton, keep_triton_off_npus
-from mindspeed_adapter.patches.platform import skip_warm_up
+from mindspeed_adapter.features import OFF_CUDA, ON_NPU, WITHOUT_TE, Feature
+from mindspeed_adapter.patches.model import mamba
+from mindspeed_adapter.patches.platform.megatron_calls import skip_warm_up
+from mindspeed_adapter.patches.platform.megatron_import import (
+    do_without_triton,
+    keep_triton_off_npus,
+)
 from mindspeed_adapter.patching.patch import Releases
 from mindspeed_adapter.patching.swap import swapped
 
@@ -26,7 +30,7 @@ LEFT_TO_MEGATRON = """
     --ckpt-* --*save-tokenizer-assets --use-gigatoken
 """
 
-platform = Feature("platform-0.20", Releases(since="0.20"))
+platform = Feature("platform-0.20", Releases(since="0.20"), is_stock=True)
 feature = Feature("megatron-0.20", Releases(since="0.20"))
 
 
@@ -100,10 +104,7 @@ feature.shadows |= {
     "--original-max-position-embeddings": "Under YaRN it has upstream's meaning.",
     "--use-fused-mhc": "Both are for hyper-connections, which are refused.",
 }
-unsupported.refuse_flags(
-    feature,
-    "The adapter's layers, layouts and exports do not follow it.",
-    """
+NOT_FOLLOWED = """
     --activation-func-tanh-clamp-scale --activation-func-tanh-clamp-scale-linear
     --attn-logit-softcapping --enable-mhc-connections --wide-residual=wide_residual_num_streams
     --moe-num-hash-layers --moe-shortcut-connection --moe-use-norm-before-up-proj --mtp-hsm
@@ -111,17 +112,13 @@ unsupported.refuse_flags(
     --attention-cp-layout:zigzag --linear-cp-layout:zigzag --linear-cp-mode:headwise
     --sequence-packing-scheduler --pad-packed-seq-alignment --use-varlen-dataset
     --train-full-dataset
-    """,
-)
-unsupported.refuse_flags(
-    feature,
-    unsupported.NEEDS_TE,
-    """
+"""
+feature.refuse_flags({"The adapter's code does not follow it. Remove the flag.": NOT_FOLLOWED})
+OF_TE = """
     --moe-megakernel-backend --moe-use-grouped-tensor
     --moe-dispatch-fwd-dtype:bf16 --moe-combine-bwd-dtype:bf16
-    """,
-    WITHOUT_TE,
-)
+"""
+feature.refuse_flags({f"{refused.NEEDS_TE}.": OF_TE}, WITHOUT_TE)
 
 
 @feature.wrap(
@@ -264,18 +261,6 @@ def chunk_the_loss(original: Callable, self: Any, labels: Any) -> Any:
         labels=labels,
         scale_logits=self._scale_logits,
     )
-
-
-@ending("megatron.training.training:num_floating_point_operations", mamba.INNER_WIDTH)
-def count_inner_width(
-    original: Callable, args: Any, batch_size: int, total_real_tokens_in_batch: Any
-) -> Any:
-    layers = (args.hybrid_layer_pattern or "").count("M")
-    if not layers or not mamba.is_ours(args):
-        return original()
-    tokens = total_real_tokens_in_batch
-    tokens = batch_size * args.seq_length if tokens is None else tokens
-    return original() + 3 * mamba.uncounted_flops(args) * tokens * layers
 
 
 @ending(

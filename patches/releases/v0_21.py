@@ -4,10 +4,12 @@ from argparse import SUPPRESS, Namespace
 from collections.abc import Callable
 from typing import Any
 
+from mindspeed_adapter import refused
+from mindspeed_adapter.features import OFF_CUDA, ON_CPU, WITHOUT_TE, Feature
 from mindspeed_adapter.messages import script_flag
-from mindspeed_adapter.patches import groups, loss, mamba, unsupported
-from mindspeed_adapter.patches.feature import OFF_CUDA, ON_CPU, WITHOUT_TE, Feature
-from mindspeed_adapter.patches.megatron_import import keep_triton_off_npus
+from mindspeed_adapter.patches.model import loss, mamba
+from mindspeed_adapter.patches.platform import groups
+from mindspeed_adapter.patches.platform.megatron_import import keep_triton_off_npus
 from mindspeed_adapter.patching.linked import read_back
 from mindspeed_adapter.patching.patch import Releases
 from mindspeed_adapter.patching.swap import swapped
@@ -51,7 +53,7 @@ RENAMED = {
     "logits_save_dir": "logits_save_directory",
 }
 
-platform = Feature("platform-0.21", Releases(since="0.21"))
+platform = Feature("platform-0.21", Releases(since="0.21"), is_stock=True)
 feature = Feature("megatron-0.21", Releases(since="0.21"))
 
 
@@ -72,19 +74,16 @@ platform.flag(
 )
 platform.flag("--spiky-loss-factor", "The launchers follow it.")
 feature.flag("--async-write-results-mp-mode", "The writer is a thread.", status="no-effect")
-unsupported.refuse_flags(
-    feature,
-    "The adapter's layers, optimizers and launchers do not follow it.",
-    """
+NOT_FOLLOWED = """
     --mtp-kl-loss-weight --mtp-loss-early-backward --embedding-min-norm --rmsnorm-weight-decay-mult
     --mamba-kernel-backend:triton --rmsnorm-impl:te --moe-ep-invariant-combine
     --moe-training-matches-inference --moe-virtual-expert-load-balance --tensor-metrics
     --skip-sync-grad-norm-across-mp
     --no-check-optimizer-step-success=check_optimizer_step_success:True
-    """,
-)
-unsupported.refuse_flags(feature, unsupported.NEEDS_TE, "--cross-entropy-mxfp8-grad", WITHOUT_TE)
-unsupported.refuse_flags(feature, unsupported.NEEDS_CUDA, "--external-gpu-device-mapping", OFF_CUDA)
+"""
+feature.refuse_flags({"The adapter's code does not follow it. Remove the flag.": NOT_FOLLOWED})
+feature.refuse_flags({f"{refused.NEEDS_TE}.": "--cross-entropy-mxfp8-grad"}, WITHOUT_TE)
+feature.refuse_flags({f"{refused.NEEDS_CUDA}.": "--external-gpu-device-mapping"}, OFF_CUDA)
 
 
 @platform.translate
@@ -184,12 +183,3 @@ def count_scheduled_iterations(original: Callable, self: Any) -> None:
 
 
 feature.wrap(f"{mamba.MODEL}.forward", loss.CHUNKS, retire=loss.PROCESSOR)(loss.chunk_the_loss)
-
-
-@feature.wrap(
-    "megatron.core.ssm.mamba_mixer:MambaMixer.estimate_flops",
-    mamba.INNER_WIDTH,
-    retire="It reads the width from the heads.",
-)
-def count_inner_width(original: Callable, config: Any, total_real_tokens_in_batch: Any) -> Any:
-    return original() + mamba.uncounted_flops(config) * total_real_tokens_in_batch

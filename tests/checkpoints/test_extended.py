@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mindspeed_adapter.checkpoints import extended
+from mindspeed_adapter.checkpoints.legacy import extended
 from mindspeed_adapter.errors import AdapterError
 from tests.checkpoints.mindspeed_experts import write
 from tests.hf.models import command

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from mindspeed_adapter.checkpoints.folder import TRACKER, set_aside
+from mindspeed_adapter.checkpoints.folder import TRACKER
+from mindspeed_adapter.data.disk import set_aside
 from tests.checkpoints.jobs import DISTRIBUTED, entries
 
 ARGUMENTS = "--use-checkpoint-args"  # It reads the checkpoint before the ranks meet.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mindspeed_adapter.cli.preprocess import NO_EFFECT, REFUSED
+from mindspeed_adapter.cli.preprocess import IN_PREPROCESS, NO_EFFECT
 from mindspeed_adapter.data import pretraining
 from mindspeed_adapter.data.workers import BATCH, ordered_map
 from mindspeed_adapter.errors import AdapterError
@@ -73,7 +73,7 @@ def test_flags_without_effect_say_so(preprocess, written, encode, capsys):
 
 def test_the_manual_lists_every_unused_flag():
     manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
-    flags = " ".join([*NO_EFFECT.values(), *REFUSED.values()]).split()
+    flags = " ".join([*NO_EFFECT.values(), *IN_PREPROCESS.values()]).split()
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []
 
 

@@ -71,7 +71,8 @@ def test_files_as_people_save_them(read, name):
 @pytest.mark.parametrize("name", ["lines.jsonl", "array.json", "commas.csv", "lines.txt"])
 def test_another_encoding_is_refused_until_it_is_named(read, name, encoding):
     expected = read(name, CLEAN[name])
-    with pytest.raises(AdapterError, match="--encoding"):
+    is_valid = encoding == "utf-16-le" and name != "lines.txt"  # It decodes, and does not parse.
+    with pytest.raises(AdapterError, match=name if is_valid else "--encoding"):
         read(name, CLEAN[name].encode(encoding))
     assert read(name, encoding=encoding) == expected
 

@@ -8,7 +8,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training.arguments import add_megatron_arguments
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.patches import layout
+from mindspeed_adapter.models.family import mindspeed_specs
 from tests.support.layouts import SP2
 from tests.support.ranks import run_ranks
 from tests.support.training import LLAMA, TINY, try_each, words
@@ -163,22 +163,6 @@ def test_flags_become_upstreams_and_an_installed_mindspeed_llm_is_not_imported(t
         assert outcome.log.count(notice) == 1
 
 
-@pytest.mark.parametrize("module", layout.SPECS.values())
+@pytest.mark.parametrize("module", mindspeed_specs().values())
 def test_every_alias_names_a_spec(module):
     assert __import__(module, fromlist=["layer_spec"]).layer_spec
-
-
-def test_saved_yarn_yields_to_flags_and_mindspeeds_is_not_guessed():
-    from mindspeed_adapter.patches.saved_model import restore_settings
-
-    def restored(saved, **typed):
-        args = Namespace(**{"rope_scaling_type": None, "rope_factor": None} | typed)
-        restore_settings(lambda: (args, Namespace(**saved)), args)
-        return getattr(args, "rotary_scaling_factor", None)
-
-    ours = {"rotary_scaling_factor": 4}
-    theirs = {"rotary_scaling_factor": 1, "rope_scaling_type": "yarn", "rope_scaling_factor": 32}
-    assert (restored(ours), restored(ours, rope_factor=32)) == (4, None)
-    assert restored(theirs, rope_scaling_type="yarn") is None
-    with pytest.raises(AdapterError, match="cannot restore YaRN"):
-        restored(theirs)

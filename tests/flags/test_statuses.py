@@ -10,8 +10,7 @@ from megatron.training import arguments
 
 from mindspeed_adapter import cli
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.patches import saved_model
-from mindspeed_adapter.patches.feature import all_flags
+from mindspeed_adapter.features import all_flags
 from tests.flags.names import USED
 
 NO_TORCH = """
@@ -49,12 +48,7 @@ def test_every_flag_that_mindspeed_llms_scripts_share_is_listed(listed):
 
 def test_one_launch_names_every_refused_flag(validated):
     refused = [flag for flag in all_flags() if flag.status == "refused" and flag.parsing]
-    line = []
-    for flag in refused:
-        values = flag.parsing.get("choices") or (2, 3)
-        line += [flag.name] + [next(x for x in values if x != flag.default)] * (
-            "action" not in flag.parsing
-        )
+    line = [word for flag in refused for word in (flag.name, 2)]
     with pytest.raises(AdapterError) as error:
         validated(line, "--use-sharp")
     named = str(error.value).replace(",", " ").split()
@@ -100,13 +94,6 @@ def test_nor_does_a_value_that_does_not_parse(validated, capsys):
 def test_an_alias_gives_the_same_arguments(validated, theirs, ours):
     found, wanted = vars(validated(theirs)), vars(validated(ours))
     assert {dest for dest in wanted if found[dest] != wanted[dest]} <= {"loss_compute_mode"}
-
-
-def test_a_mindspeed_checkpoint_restores_its_aliases(validated):
-    args = validated()
-    saved = argparse.Namespace(use_glm_rope=True, partial_rotary_factor=0.25, rotary_percent=1.0)
-    saved_model.restore_settings(lambda: (args, saved), args)
-    assert (args.rotary_interleaved, args.rotary_percent) == (True, 0.25)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoTokenizer
 
 from mindspeed_adapter.hf import stored
-from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source
+from mindspeed_adapter.models.describe import describe
 from mindspeed_adapter.patching import wrap
 from tests.checkpoints.npu_pickles import as_torch_npu
 from tests.hf.models import (
@@ -96,7 +96,7 @@ def test_a_bin_file_of_torch_npu_is_read(source):
     with as_torch_npu():
         torch.save(weights, source / "pytorch_model.bin")
     model = Source(str(source))
-    model.open(describe(model.settings, {}))
+    model.open(describe(model.options))
     assert torch.equal(model.read(UP, (slice(None),)), weights[UP])
 
 
@@ -105,7 +105,7 @@ def test_both_spellings_of_rope_give_the_same_settings(published, tmp_path):
     assert "rope_parameters" in (newer / "config.json").read_text()
     shutil.copy(newer / "config.json", tmp_path)
     edit_config(tmp_path, drop=["rope_parameters"], rope_theta=50.0, rope_scaling=LLAMA3)
-    assert Source(str(tmp_path)).settings == Source(str(newer)).settings
+    assert Source(str(tmp_path)).options == Source(str(newer)).options
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source
+from mindspeed_adapter.models.describe import describe
 from tests.hf.models import (
     NO_TEXT,
     RUN,
@@ -161,7 +161,7 @@ def test_a_fault_that_one_rank_reads_ends_all(published, tmp_path):
 
 def test_a_rank_reads_only_its_own_box(source):
     model = Source(str(source))
-    weights = model.open(describe(model.settings, {}))
+    weights = model.open(describe(model.options))
     qkv = next(weight for weight in weights if weight.name.endswith("linear_qkv.weight"))
     sizes = []
 

@@ -2,16 +2,15 @@
 
 import json
 import shutil
-from argparse import Namespace
 
 import pytest
 import torch
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf.families import read_config, write_config
+from mindspeed_adapter.hf.config import read_config, write_config
 from mindspeed_adapter.hf.flags import adopt_model
-from mindspeed_adapter.hf.settings import describe
 from mindspeed_adapter.hf.source import Source
+from mindspeed_adapter.models.describe import describe
 from tests.hf import moe_models
 from tests.hf.models import (
     NO_TEXT,
@@ -50,7 +49,7 @@ def test_the_table_has_the_tensors_of_the_published_deepseek():
     """DeepSeek-R1's files hold 91,991 tensors, scales included, of 684,531,386,000 numbers."""
     family, settings = read_config(DEEPSEEK)
     shapes = {}
-    for weight in family.weights(Namespace(**settings)):
+    for weight in family.weights(describe(settings)):
         shapes |= {**weight.parts, **dict.fromkeys(weight.copies, weight.shape)}
     quantized = [x for name, x in shapes.items() if "_proj" in name and "eh_proj" not in name]
     scales = [(-(-rows // 128), -(-columns // 128)) for rows, columns in quantized]
@@ -113,7 +112,7 @@ def test_weights_and_scales_must_pair_up(kimi, changes, message):
     edit_tensors(kimi, changes)
     source = Source(str(kimi))
     with pytest.raises(AdapterError) as error:
-        source.open(Namespace(**source.settings))
+        source.open(describe(source.options))
     assert message in str(error.value)
 
 
@@ -167,7 +166,7 @@ def adopted(monkeypatch, kind, flags):
     [
         ("--first-k-dense-replace 0", "--moe-layer-freq 1 contradicts"),
         ("--n-shared-experts 2", "--moe-shared-expert-intermediate-size 24 contradicts"),
-        ("--moe-router-load-balancing-type sinkhorn", "No supported architecture has"),
+        ("--moe-router-load-balancing-type sinkhorn", "balancing-type sinkhorn contradicts"),
         ("--num-experts 4", "--num-experts 4 contradicts"),
         ("--mtp-num-layers 1", "--mtp-num-layers 1 contradicts"),
     ],
@@ -190,7 +189,7 @@ def test_routing_and_yarn_flags_win_and_are_named(monkeypatch, capsys):
 def test_settings_alone_choose_the_family(kind):
     config = json.loads((trained(kind)[0] / "config.json").read_text())
     family, settings = read_config(config)
-    chosen, entries = write_config(describe(settings, {}), {})
+    chosen, entries = write_config(describe(settings), {})
     assert (chosen, read_config(entries)[1]) == (family, settings)
 
 

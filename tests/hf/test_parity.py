@@ -70,7 +70,9 @@ def test_an_import_trains_under_another_layout(published, tmp_path, kind, layout
 
 
 def train_with_qkv_not_interleaved(flags):
-    @wrap("mindspeed_adapter.hf.llama:linear", reason="A mistake that a round trip would hide.")
+    @wrap(
+        "mindspeed_adapter.models.decoder:linear", reason="A mistake that a round trip would hide."
+    )
     def ungrouped(original, *args, **kwargs):
         return original(*args, **kwargs | {"groups": 1})
 

@@ -119,9 +119,9 @@ def traffic(model, length):
 
     finish, order = _Flight.finish, Order()
 
-    def noted(self):
+    def noted(self, ticket):
         order.events.append("wait")
-        return finish(self)
+        return finish(self, ticket)
 
     with swapped(_Flight, finish=noted), Traffic() as sent, order:
         losses(model, text(2, length)).sum().backward()

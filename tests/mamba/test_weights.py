@@ -8,7 +8,7 @@ import torch
 
 from mindspeed_adapter.checkpoints.locate import read_index
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf.families import read_config
+from mindspeed_adapter.hf.config import read_config
 from tests.hf.models import (
     NO_TEXT,
     VOCAB,

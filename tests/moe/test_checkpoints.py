@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.checkpoint import FileSystemReader
 
-from mindspeed_adapter.checkpoints.experts import ungrouped
+from mindspeed_adapter.checkpoints.legacy.experts import ungrouped
 from tests.support import moe
 from tests.support.ranks import RankFailed
 from tests.support.training import TINY, losses, pretrain

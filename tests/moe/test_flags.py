@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.patches.feature import FEATURES
+from mindspeed_adapter.features import FEATURES
 from tests.support import moe
 from tests.support.layouts import SP2
 from tests.support.ranks import run_ranks
@@ -83,7 +83,7 @@ def try_every_set():
     import contextlib
     import io
 
-    from mindspeed_adapter.messages import say_once
+    from mindspeed_adapter.messages import log_once
 
     for flags, message in REFUSED.items():
         with pytest.raises(AdapterError, match=message):
@@ -93,7 +93,7 @@ def try_every_set():
             config = configure(flags, twice)
             assert {name: getattr(config, name) for name in fields} == fields, flags
     for flags, (dispatcher, is_fused, notice) in ACCEPTED.items():
-        say_once.cache_clear()
+        log_once.cache_clear()
         with contextlib.redirect_stdout(io.StringIO()) as out:
             config = configure(flags)
         found = (config.moe_token_dispatcher_type, config.moe_permute_fusion)

@@ -86,7 +86,7 @@ def test_op_modes_reach_hccl(data_flags, tmp_path):
 
 
 def test_determinism_reaches_canns_switches():
-    from mindspeed_adapter.patches import ascend
+    from mindspeed_adapter.patches.platform import ascend
 
     args = argparse.Namespace(deterministic_mode=False, npu_deterministic=True)
     with mock.patch.dict(os.environ):
@@ -98,7 +98,7 @@ def test_determinism_reaches_canns_switches():
 
 
 def profile_args(folder, **options):
-    from mindspeed_adapter.patches.profiler import feature
+    from mindspeed_adapter.patches.platform.profiler import feature
 
     defaults = {flag.dest: flag.default for flag in feature.flags if flag.parsing}
     defaults |= {"profile_save_path": str(folder), "use_pytorch_profiler": False, "rank": 3}

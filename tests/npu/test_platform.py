@@ -68,7 +68,7 @@ def test_group_options_are_hccls():
 
 
 def test_deterministic_mode_reaches_hccl():
-    from mindspeed_adapter.patches.ascend import make_hccl_deterministic
+    from mindspeed_adapter.patches.platform.ascend import make_hccl_deterministic
 
     with mock.patch.dict(os.environ):
         make_hccl_deterministic(mock.Mock(deterministic_mode=True))

@@ -75,9 +75,9 @@ def test_bad_input_is_named():
         adamw_(*([torch.ones(2, 2).T] for _ in range(4)), **ADAM)
 
 
-def test_the_portable_path_is_logged_once(caplog):
+def test_the_portable_path_is_logged_once(caplog, capsys):
     dispatch._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "mindspeed_adapter"):
         for _ in range(2):
             swiglu(torch.ones(2))
-    assert caplog.messages == ["swiglu runs its portable implementation: the device is cpu"]
+    assert capsys.readouterr().out.count("swiglu runs its fallback: the device is cpu") == 1

@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from collections import defaultdict
 
 import pytest
 from coverage import CoverageData
@@ -10,8 +11,10 @@ from coverage import CoverageData
 from ci import docs, lock, patch_coverage
 from mindspeed_adapter import cli
 from mindspeed_adapter.diagnostics import drift
+from mindspeed_adapter.features import FEATURES
+from mindspeed_adapter.patches import order
 from mindspeed_adapter.patching import registry, trace
-from mindspeed_adapter.patching.patch import Patch
+from mindspeed_adapter.patching.patch import Patch, Releases
 from tests.support.python import run_python
 from tests.support.ranks import run_ranks
 
@@ -116,3 +119,16 @@ def test_stale_docs_are_named(tmp_path, capsys):
     edit(tmp_path / "flags.md", "--recompute-norm", "--recompute")
     assert docs.main([*folder, "--check"]) == 1
     assert capsys.readouterr().out == "docs/flags.md is stale. Run `make docs`.\n"
+
+
+def test_the_order_of_the_features_decides_nothing():
+    """Any two steps that could meet have their order in `patches/order.py`."""
+    ours = [feature for feature in FEATURES if feature.releases == Releases()]
+    turns = [order.turn(each) for feature in ours for each in feature.translators]
+    assert sorted(turns) == list(range(len(order.TRANSLATORS)))
+    depths = defaultdict(list)
+    for patch in (patch for feature in ours for patch in feature.patches if patch.runs == "call"):
+        depths[patch.target, patch.releases].append(order.depth(patch))
+    shared = {target: each for (target, _), each in depths.items() if len(each) > 1}
+    assert len(shared) == len(order.WRAPPERS)
+    assert [x for x, each in shared.items() if sorted(each) != [*range(1, len(each) + 1)]] == []

@@ -2,7 +2,7 @@
 
 import torch
 
-from mindspeed_adapter.patches.cuda_calls import FACTORIES
+from mindspeed_adapter.patches.platform.cuda_calls import FACTORIES
 
 ARGUMENTS = {
     "tensor": ([1.0],),

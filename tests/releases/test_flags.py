@@ -11,8 +11,8 @@ from megatron.core.transformer import MLATransformerConfig
 from megatron.training.arguments import add_megatron_arguments
 
 from mindspeed_adapter.errors import AdapterError, PatchError
+from mindspeed_adapter.features import FEATURES, Feature, all_flags, features, refusals
 from mindspeed_adapter.patches import releases
-from mindspeed_adapter.patches.feature import FEATURES, Feature, all_flags, features, refusals
 from tests.support.releases import NEWEST, run_on_release
 
 # Of upstream's inference engine, RL, distillation and sparse attention, which are not run here.
@@ -77,9 +77,8 @@ def test_each_new_flag_has_a_status_or_is_left_to_megatron(surveys, older, newer
 @pytest.mark.across
 @pytest.mark.parametrize("release", NEWEST)
 def test_each_refusal_watches_its_flag(surveys, release):
-    """These two are refused elsewhere: as the file is read, and by the feature that they need."""
-    elsewhere = {"--yaml-cfg", "--pytorch-profiler-collect-chakra"}
-    assert set(surveys[release][2]) - elsewhere == {"--mamba-training-ssm-states-dtype"}
+    """These two are refused elsewhere: as the file is read, and by the layers that they concern."""
+    assert set(surveys[release][2]) - {"--yaml-cfg"} == {"--mamba-training-ssm-states-dtype"}
 
 
 def test_a_flag_that_hides_one_of_megatrons_is_an_error():

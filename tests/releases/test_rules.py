@@ -17,8 +17,8 @@ from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_
 from ci import lock, surface
 from ci.wheels import unpacked
 from mindspeed_adapter.diagnostics import drift
+from mindspeed_adapter.features import FEATURES
 from mindspeed_adapter.patches import releases
-from mindspeed_adapter.patches.feature import FEATURES
 from mindspeed_adapter.patching.fingerprint import compare, definitions, fingerprint, source_of
 from tests.flags.conftest import BASE
 from tests.support import edits

@@ -10,7 +10,8 @@ from megatron.training import global_vars
 
 from benchmarks.storage import StorageTracker
 from mindspeed_adapter.layers.layer_spec import per_layer_spec
-from mindspeed_adapter.specs.llama_spec import layer_spec, llama_layer
+from mindspeed_adapter.layers.provider import transformer_layer
+from mindspeed_adapter.specs.llama_spec import layer_spec
 from tests.support import llama, parity
 from tests.support.ranks import run_ranks
 
@@ -75,7 +76,7 @@ def numbers_seen():
 
     def choose(config, number):
         seen.append(number)
-        return llama_layer(config, number)
+        return transformer_layer(config, number)
 
     layout = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
     layout |= {"num_layers": 8, "pipeline_dtype": torch.float32}

@@ -7,9 +7,9 @@ import pytest
 from megatron.core.transformer import TransformerConfig
 from megatron.training.arguments import add_megatron_arguments
 
+from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.patches.feature import all_flags
-from mindspeed_adapter.patches.unsupported import REFUSALS
+from mindspeed_adapter.features import all_flags
 from tests.support.layouts import TP2
 from tests.support.ranks import RankFailed, run_ranks
 from tests.support.training import LLAMA, TINY, pretrain, try_each, words
@@ -18,7 +18,7 @@ CAUSES = {
     "--use-flash-atn": "unrecognized arguments: --use-flash-atn. Did you mean --use-flash-attn?",
     "--spec no.such.module layer_spec": "--spec no.such.module layer_spec: the module does not",
     "--spec mindspeed_adapter.specs.llama_spec layerspec": "the module has no layerspec",
-    "--spec mindspeed_adapter.specs.llama_spec llama_layer": "is not a spec",
+    "--spec mindspeed_adapter.models.llama transformer_layer": "is not a spec",
     "--spec local": "it takes a module and a name",
     "--data-path nowhere/text": "The data file nowhere/text.bin does not exist",
     "--data-path {corpus}/text": "Pass {corpus}/text_text_document",
@@ -95,6 +95,9 @@ def test_every_documented_flag_exists_and_every_refusal_watches_its_flag():
     parser = add_megatron_arguments(argparse.ArgumentParser())
     actions = parser._option_string_actions
     assert {flag.name.split()[0] for flag in all_flags()} <= actions.keys()
-    for refusal in REFUSALS:
-        assert actions[refusal.flag.split()[0]].dest == refusal.field
+    tables = ("OF_MINDSPEED", "EVERYWHERE", "WITHOUT_TE", "OFF_CUDA", "IN_LAUNCHERS", "IN_RL")
+    usual = parser.parse_args([])
+    for name in tables:
+        for each in (x for _, row in refused.rows(getattr(refused, name)) for x in row):
+            assert actions[each.flag].dest == each.dest and not each.applies(usual)
     assert re.search(r"--recompute-norm\s+Drop", parser.format_help())

@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.data.model_config import decode_config, reading_config
-from mindspeed_adapter.hf.families import plain_config
+from mindspeed_adapter.hf.config import plain_config
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.rl.engine.sampling import Request, generate

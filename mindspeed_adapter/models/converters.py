@@ -1,0 +1,111 @@
+"""Entries of config.json that several families share."""
+
+from argparse import Namespace
+from typing import Any
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.models.family import Converter
+
+LLAMA3_SCALING = {
+    "rope_factor": "factor",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "rope_original_length": "original_max_position_embeddings",
+}
+
+
+def require(entry: str, value: Any, *supported: Any) -> None:
+    if value not in supported:
+        choices = ", ".join(map(repr, supported))
+        raise AdapterError(f"{entry} {value!r} is not supported. The adapter has {choices}.")
+
+
+def only(entry: str, *supported: Any) -> Converter:
+    """An entry that must mean the first of `supported`, or be absent."""
+
+    def check(config: Any) -> dict[str, Any]:
+        require(entry, getattr(config, entry, supported[0]), *supported)
+        return {}
+
+    return Converter(check, lambda _: {} if supported[0] is None else {entry: supported[0]})
+
+
+def int_if_exact(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _rope_from_hf(config: Any, is_partial: bool = False) -> dict[str, Any]:
+    rope = config.rope_parameters  # transformers has moved the older spelling here.
+    kind = rope["rope_type"]
+    require("The RoPE type", kind, "default", "llama3", "linear")
+    share = rope.get("partial_rotary_factor", 1.0)
+    if not is_partial:
+        require("partial_rotary_factor", share, 1.0)
+    return {
+        "rotary_percent": share,
+        "rotary_base": int_if_exact(rope["rope_theta"]),
+        "rotary_seq_len_interpolation_factor": rope["factor"] if kind == "linear" else None,
+        "rope_scaling_type": kind if kind == "llama3" else None,
+    } | {name: rope[entry] if kind == "llama3" else None for name, entry in LLAMA3_SCALING.items()}
+
+
+def _rope_to_hf(args: Namespace) -> dict[str, Any]:
+    scaling: dict[str, Any] | None = None
+    if args.rope_scaling_type == "llama3":
+        scaling = {entry: float(getattr(args, name)) for name, entry in LLAMA3_SCALING.items()}
+        length = {"original_max_position_embeddings": int(args.rope_original_length)}
+        scaling = {"rope_type": "llama3", **scaling, **length}
+    elif factor := args.rotary_seq_len_interpolation_factor:
+        scaling = {"rope_type": "linear", "factor": float(factor)}
+    # The older spelling: transformers 4 would silently ignore `rope_parameters`.
+    return {"rope_theta": float(args.rotary_base), "rope_scaling": scaling}
+
+
+def _window_from_hf(width: int | None, slides: list[bool]) -> dict[str, Any]:
+    if width is None or not any(slides):
+        return {}
+    return {
+        "window_size": (width - 1, 0),  # transformers counts the token itself.
+        "window_attn_skip_freq": None if all(slides) else [int(each) for each in slides],
+    }
+
+
+def _window_to_hf(args: Namespace) -> dict[str, Any]:
+    return {"sliding_window": args.window_size and args.window_size[0] + 1}
+
+
+def _layer_windows_from_hf(config: Any) -> dict[str, Any]:
+    for kind in config.layer_types:
+        require("The layer type", kind, "full_attention", "sliding_attention")
+    slides = [kind == "sliding_attention" for kind in config.layer_types]
+    return _window_from_hf(config.sliding_window, slides)
+
+
+def windowed(args: Namespace) -> list:
+    return args.window_attn_skip_freq or [bool(args.window_size)] * args.num_layers
+
+
+def _layer_windows_to_hf(args: Namespace) -> dict[str, Any]:
+    types = ["sliding_attention" if each else "full_attention" for each in windowed(args)]
+    return _window_to_hf(args) | {"layer_types": types}
+
+
+def _head_from_hf(config: Any) -> dict[str, Any]:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return {"kv_channels": size}
+
+
+ROPE = Converter(_rope_from_hf, _rope_to_hf)
+PARTIAL_ROPE = Converter(
+    lambda config: _rope_from_hf(config, is_partial=True),
+    lambda args: _rope_to_hf(args) | {"partial_rotary_factor": args.rotary_percent},
+)
+SILU = only("hidden_act", "silu", "swish")
+HEAD_SIZE = Converter(_head_from_hf, lambda args: {"head_dim": args.kv_channels})
+TIED = Converter(
+    lambda config: {"untie_embeddings_and_output_weights": not config.tie_word_embeddings},
+    lambda args: {"tie_word_embeddings": not args.untie_embeddings_and_output_weights},
+)
+WINDOW = Converter(lambda config: _window_from_hf(config.sliding_window, [True]), _window_to_hf)
+LAYER_WINDOWS = Converter(_layer_windows_from_hf, _layer_windows_to_hf)
+USUAL = (ROPE, HEAD_SIZE, TIED, SILU)

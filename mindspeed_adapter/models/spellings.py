@@ -1,0 +1,61 @@
+"""MindSpeed's spellings as Megatron's, for a launch's arguments and a checkpoint's alike."""
+
+from argparse import Namespace
+
+# The options that they lead to are in `config.py`.
+SPELLINGS = """
+    use_rope_scaling use_rotary_position_embeddings first_k_dense_replace n_shared_experts
+    sliding_window moe_router_topk_limited_devices
+""".split()  # noqa: SIM905
+
+
+def yarn_conflict(args: Namespace) -> str | None:
+    """Why `--rope-scaling-type yarn` cannot apply, if it cannot."""
+    is_rope = args.position_embedding_type in ("rope", "yarn")
+    if not is_rope and not args.use_rotary_position_embeddings:
+        return "RoPE scaling needs --position-embedding-type rope. Add it."
+    if args.use_rope_scaling:
+        return "--use-rope-scaling is Llama 3's scaling, not YaRN. Remove it."
+    if args.multi_latent_attention and args.rope_type == "rope":
+        return "--rope-type rope switches YaRN off. Remove it, or --rope-scaling-type yarn."
+    if args.rope_factor and args.rotary_scaling_factor not in (1, args.rope_factor):
+        return "--rope-scaling-factor and --rotary-scaling-factor differ. Give one of them."
+    return None
+
+
+def translate_rope(args: Namespace) -> None:
+    if args.rope_scaling_type == "yarn" and not yarn_conflict(args):
+        if args.rope_factor is not None:
+            args.rotary_scaling_factor = args.rope_factor
+        args.rope_scaling_type = args.rope_factor = None
+        if not args.multi_latent_attention:
+            args.position_embedding_type = "yarn"
+            # Upstream reads either legacy flag as a demand for plain RoPE.
+            args.use_rotary_position_embeddings, args.add_position_embedding = False, True
+            # Here MindSpeed's factor is the ratio of the two lengths, whatever its flag says.
+            length = args.yarn_original_max_position_embeddings
+            if length and args.max_position_embeddings:
+                args.rotary_scaling_factor = args.max_position_embeddings / length
+    if args.multi_latent_attention and args.position_embedding_type == "yarn":
+        args.position_embedding_type = "rope"  # MLA rotates by itself.
+    if (args.use_rope_scaling and not args.rope_scaling_type) or args.rope_scaling_type == "llama3":
+        args.use_rope_scaling, args.rope_scaling_type = True, "llama3"
+
+
+def shared_size(args: Namespace) -> int:
+    return args.n_shared_experts * (args.moe_ffn_hidden_size or args.ffn_hidden_size or 0)
+
+
+def translate_experts(args: Namespace) -> None:
+    dense, pattern = args.first_k_dense_replace or 0, args.moe_layer_freq
+    if dense > 0 and pattern and args.num_layers:  # Scripts say -1 for none.
+        if isinstance(pattern, int):
+            pattern = [int(layer % pattern == 0) for layer in range(args.num_layers)]
+        args.moe_layer_freq = [kind if layer >= dense else 0 for layer, kind in enumerate(pattern)]
+    if args.n_shared_experts and args.moe_shared_expert_intermediate_size is None:
+        args.moe_shared_expert_intermediate_size = shared_size(args)
+
+
+def is_hybrid(args: Namespace) -> bool:
+    marks = ("is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern")
+    return any(map(vars(args).get, marks)) or "mamba_spec" in str(args.spec)

@@ -1,0 +1,193 @@
+"""Every flag that is refused, under its reason and remedy.
+
+A word is `--flag`, then `=dest` if its argument has another name, then `:a|b` if only those values
+are accepted, or `!a` if only that one is refused. Otherwise any true value is refused.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from mindspeed_adapter.messages import dest_of
+
+Table = dict[str, str]
+
+NEEDS_TE = "It needs Transformer Engine, which runs only on CUDA. Remove the flag"
+NEEDS_CUDA = "It needs CUDA or NCCL. Remove the flag"
+
+# MindSpeed's, which Megatron lacks. They parse, with any values.
+OF_MINDSPEED = {
+    "There is no sparse attention with an indexer. The nearest is plain "
+    "--multi-latent-attention.": """
+        --enable-dsa-indexer --index-topk --index-n-heads --index-head-dim --indexer-loss-coeff
+        --index-share-for-mtp-iteration --index-skip-topk-offset --index-topk-freq
+        --use-sparse-flash-attn --use-fused-lightning-indexer --use-fused-lightning-indexer-loss
+        --no-use-sparse-c8-indexer --apply-rope-no-in-complex --max-batch-size""",
+    "It serves sparse attention, which is not implemented. To keep only the latents for "
+    "backward, use --recompute-mla-up-proj.": "--enable-mla-absorb",
+    "There are none of DeepSeek-V4's compressed attention, hyper-connections and hashed routing. "
+    "The nearest is DeepSeek-V3.": """
+        --kv-compress --compress-ratios --compress-rope-theta --original-seq-len --rope-factor
+        --o-groups --o-lora-rank --sliding-window-size --enable-mhc --hc-mult --use-fused-mhc
+        --use-triton-mhc --n-hash-layers --mtp-spec""",
+    "DeepSeek-V2's losses over groups of experts are not implemented. Balance the experts "
+    "themselves with --seq-aux, and bound the traffic with --moe-router-group-topk.": """
+        --moe-device-level-aux-loss-coeff:0|0.0 --moe-comm-aux-loss-coeff:0|0.0""",
+    "There are none of LongCat's scaled latents and experts that return their input. The nearest "
+    "is DeepSeek-V3.": "--enable-mla-scale-q-lora --enable-mla-scale-kv-lora --num-zero-experts",
+    "There are none of Qwen3-Next's gated attention and delta layers. The nearest is a Mamba2 "
+    "hybrid, with --hybrid-layer-pattern.": """
+        --full-attention-interval --no-enable-linear-qkv --use-triton-gdn""",
+    "A norm's weight has the model's dtype, and an fp32 main param. For all weights in fp32, "
+    "remove --bf16.": "--init-norm-weight-in-fp32 --rmsnorm-weight-in-fp32",
+    "The layers have no norms after attention or the MLP, and no caps or extra scales. Such a "
+    "model needs a --spec of your own.": """
+        --post-norm --input-embeds-norm --output-logit-softcapping --query-pre-attn-scalar
+        --scale-depth --embedding-multiplier-scale --output-multiplier-scale""",
+    "There is no gated tanh GELU. The nearest is --quick-geglu.": "--gelu-tanh",
+    "Windows are set as in Megatron. For a window of N on every other layer, use --window-size "
+    "N-1,0 --window-attn-skip-freq 2.": "--interleave-sliding-window",
+    "There is no LongRoPE or dynamic scaling. The nearest is --rope-scaling-type yarn.": """
+        --long-factor --short-factor --long-mscale --short-mscale --longrope-freqs-type
+        --dynamic-factor""",
+    "There is no ALiBi. The nearest is --position-embedding-type rope.": """
+        --square-alibi-mask --fill-neg-inf""",
+    "Biases are in all of a layer's linears or, with --disable-bias-linear --add-qkv-bias, in "
+    "Q, K and V alone. Use one of those.": """
+        --add-dense-bias --add-output-layer-bias --skip-bias-add""",
+    "Layers share no keys or values. The nearest is --group-query-attention.": """
+        --share-kvstates --cla-share-factor""",
+    "There is one pipeline schedule with virtual stages, Megatron's. Use "
+    "--num-layers-per-virtual-pipeline-stage.": "--schedules-method",
+    "The schedule does not move recomputation into the pipeline's bubbles. Without the flag, the "
+    "same layers are recomputed during backward.": "--recompute-in-advance --recompute-in-bubble",
+    "Tensor parallelism has one dimension. Use --tensor-model-parallel-size with "
+    "--sequence-parallel.": "--tp-2d --tp-x --tp-y",
+    "There is no training on preference pairs. The nearest is --stage sft on the chosen "
+    "answers.": "--is-pairwise-dataset --dpo-loss-type",
+    "There is no LU-LoRA. The nearest is plain LoRA, with --lora-target-modules.": """
+        --lu-lora-final-layer-index --lu-lora-lr --lu-lora-lr-ratio""",
+    "There is no quantised training. Use --bf16.": "--qat-scheme",
+    "There is no repair of a running job. Use --async-save with a short --save-interval, and "
+    "resume.": "--enable-high-availability --enable-hbmfault-repair",
+    "The adapter runs on PyTorch. Remove the flag.": "--ai-framework",
+    "Training generates no text. Generate from the model that `mindspeed-adapter export-hf` "
+    "writes.": "--max-new-tokens",
+    "Training exports nothing. Run `mindspeed-adapter export-hf` on the checkpoint instead.": """
+        --enable-mg2hf-convert --only-convert-last-checkpoint --hf-save-dir --hf-cfg-dir""",
+    "Samples are padded on the right, where causal attention needs no mask. Only `right` is "
+    "accepted.": "--tokenizer-padding-side:right",
+    "Engines and trainers do not share devices. Give engines their own, with "
+    "--rollout-num-gpus.": "--colocate",
+}
+EVERYWHERE = {
+    "Megatron parses it, and ignores it. Remove the flag.": """
+        --apply-residual-connection-post-layernorm""",
+    "Megatron would exit with status 0. Remove the flag, and use --recompute-granularity.": """
+        --checkpoint-activations""",
+}
+WITHOUT_TE = {
+    f"{NEEDS_TE}.": """
+        --defer-embedding-wgrad-compute --delay-wgrad-compute --experimental-attention-variant
+        --log-max-attention-logit --mla-down-proj-fusion --moe-router-fusion --qk-clip
+        --symmetric-ar-type --te-rng-tracker --use-grouped-gemm-for-dense-mlp
+        --use-te-activation-func --use-transformer-engine-op-fuser""",
+    f"{NEEDS_TE}, and use --swap-attention.": """
+        --cpu-offloading-num-layers --fine-grained-activation-offloading""",
+    f"{NEEDS_TE}, and use --bf16.": "--fp8-format=fp8 --fp4-format=fp4",
+    f"{NEEDS_TE}, and use --use-fused-rmsnorm.": "--fused-residual-rmsnorm",
+    f"{NEEDS_TE}, and use one --context-parallel-size.": "--hybrid-context-parallel",
+    f"{NEEDS_TE}, and use --moe-alltoall-overlap-comm.": "--overlap-moe-expert-parallel-comm",
+    f"{NEEDS_TE}, and use --use-ascend-coc.": "--tp-comm-overlap",
+    "It needs FlashMLA, which runs only on CUDA. Remove the flag.": "--cache-mla-latents",
+}
+OFF_CUDA = {
+    f"{NEEDS_CUDA}.": """
+        --batch-invariant-mode --enable-cuda-graph --external-cuda-graph --flash-decode
+        --gpu-sniff-test-interval --inprocess-restart --log-device-memory-used --log-energy
+        --log-straggler --moe-paged-stash --nvtx-ranges --optimizer-cuda-graph --use-sharp
+        --pytorch-profiler-collect-chakra --record-memory-history --use-ring-exchange-p2p
+        --use-nccl-ub=nccl_ub --cuda-graph-impl:none --pipeline-model-parallel-comm-backend!ucc
+        --transformer-impl!inference_optimized""",
+    f"{NEEDS_CUDA}, and use --use-distributed-optimizer.": "--use-megatron-fsdp --use-torch-fsdp2",
+}
+IN_LAUNCHERS = {
+    "It belongs to Megatron-LM's own pretrain_gpt.py. Launch that, with `-m mindspeed_adapter "
+    "run`.": """
+        --fim-data --sft --logits-load-dir --inprocess-restart
+        --overlap-moe-expert-parallel-comm""",
+    "It is RL's. Launch `python -m mindspeed_adapter.train_rl`.": "--rollout-batch-size",
+}
+IN_RL = {
+    "Only Megatron's own training loop reads it. Remove it.": """
+        --data-path --train-data-path --valid-data-path --test-data-path --mock-data --train-samples
+        --skip-train --step-batch-size-schedule --exit-interval --exit-duration-in-mins --profile
+        --exit-signal-handler --tensorboard-dir --wandb-project --non-persistent-ckpt-type --stage
+        --log-throughput --log-params-norm --check-for-spiky-loss --check-for-large-grads --pack
+        --check-weight-hash-across-dp-replicas-interval --perform-rl-step --is-instruction-dataset
+        --reset-attention-mask --reset-position-ids --neat-pack --fix-sub-seq-length:-1
+        --prompt-type --map-keys --max-samples --manual-gc --empty-unused-memory-level
+        --save-wgrads-interval --save-dgrads-interval""",
+    "The loss is a mean over responses. Remove it.": "--calculate-per-token-loss",
+    "Weights must be whole after each step, to be sent. Remove it.": "--overlap-param-gather",
+    "MTP layers are not trained. Engines keep the checkpoint's. Remove it.": "--mtp-num-layers",
+    "Engines are sent whole weights, with no adapters. Remove it.": "--lora-target-modules",
+    "Only transformer models are supported. Remove it.": "--hybrid-layer-pattern",
+    "Engines would route otherwise. Remove it.": """
+        --fix-router --moe-expert-capacity-factor --moe-input-jitter-eps --moe-router-force-biased
+        --moe-router-force-load-balancing""",
+}
+IN_PREPROCESS = {
+    "Split the text beforehand, and give each document as a list of sentences.": """
+        --split-sentences --keep-newlines --lang""",
+    "Set --workers to the number of free cores.": """
+        --find-optimal-num-workers --workers-to-check --max-documents --performance-dir""",
+    "Put the template in the tokenizer's folder, as chat_template.jinja.": """
+        --prompt-type-path --chat-template""",
+    "It is for reward data.": "--dataset-additional-keys --placeholder-token --reward-tokens",
+    "Prepare each dataset alone, and blend them with --data-path in training.": """
+        --datasets --dataset-dir --mix-strategy --interleave-probs --merge-group-keys""",
+    "Download the data, and name its files with --input.": "--hf-datasets-params --script-data-dir",
+    "Padding is decided in training.": "--pad-to-multiple-of",
+}
+
+
+class Refusal(NamedTuple):
+    flag: str
+    dest: str
+    accepted: list[str]
+    only: str | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.flag} {self.only}" if self.only else self.flag
+
+    def applies(self, settings: Any) -> bool:
+        """`settings` is the arguments, or a config."""
+        if (value := getattr(settings, self.dest, None)) is None:
+            return False
+        text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        if self.only or self.accepted:
+            return text == self.only if self.only else text not in self.accepted
+        return bool(value) or self.dest.startswith("refused_")
+
+
+def rows(table: Table) -> Iterator[tuple[str, list[Refusal]]]:
+    # An attribute of its own, since the name of a MindSpeed flag may be another setting's.
+    prefix = "refused_" * (table is OF_MINDSPEED)
+    for reason, words in table.items():
+        found = re.findall(r"(--[\w-]+)=?(\w*):?([^\s!]*)!?(\S*)", words)
+        yield (
+            reason,
+            [
+                Refusal(flag, dest or prefix + dest_of(flag), re.findall("[^|]+", accepted), only)
+                for flag, dest, accepted, only in found
+            ],
+        )
+
+
+def problems(table: Table, settings: Any, where: str = "here") -> Iterator[str]:
+    for reason, refusals in rows(table):
+        if names := [each.name for each in refusals if each.applies(settings)]:
+            verb = "are" if names[1:] else "is"
+            yield f"{', '.join(names)} {verb} not supported {where}. {reason}"

@@ -1,0 +1,66 @@
+"""MindSpeed's flags that are another name for something here, or a hint that nothing needs."""
+
+from mindspeed_adapter.features import Feature
+
+feature = Feature("mindspeed-flags")
+
+
+def _share(text: str) -> float:
+    return float(text) or 1.0  # MindSpeed's 0 leaves the whole head.
+
+
+feature.flag(
+    "--use-glm-rope",
+    "`--rotary-interleaved`: neighbouring channels rotate together.",
+    status="alias",
+    dest="rotary_interleaved",
+    action="store_true",
+)
+feature.flag(
+    "--partial-rotary-factor",
+    "`--rotary-percent`.",
+    status="alias",
+    dest="rotary_percent",
+    type=_share,
+    default=1.0,
+)
+feature.flag(
+    "--add-rmsnorm-offset",
+    "`--apply-layernorm-1p`: norms multiply by 1 + weight.",
+    status="alias",
+    dest="layernorm_zero_centered_gamma",
+    action="store_true",
+)
+feature.flag(
+    "--shape-order",
+    "It chooses the attention kernel's layout, which here follows from the inputs.",
+    status="no-effect",
+    choices=["SBH", "BSH", "BSND", "BNSD"],
+)
+feature.flag(
+    "--sparse-mode",
+    "0 to 4 choose how the attention kernel is told its mask, which here follows from the model. "
+    "Higher modes are other masks, and are not accepted.",
+    status="no-effect",
+    type=int,
+    choices=range(5),
+)
+feature.flag(
+    "--use-fused-ring-attention-update",
+    "It chooses the kernel that merges the ring's partial results. Here there is one way.",
+    status="no-effect",
+    action="store_true",
+)
+feature.flag(
+    "--kv-head-repeat-before-uly-alltoall",
+    "Ulysses always repeats KV heads, as far as its ranks need.",
+    status="no-effect",
+    action="store_true",
+)
+feature.flag(
+    "--output-layer-slice-num",
+    "It cuts the output layer's product into pieces, and joins them. `--loss-chunk-size` is what "
+    "saves memory.",
+    status="no-effect",
+    type=int,
+)

@@ -1,0 +1,1 @@
+"""Saving, loading, and where a model comes from."""

@@ -1,0 +1,116 @@
+"""Starting from a Hugging Face model."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mindspeed_adapter.features import Feature
+from mindspeed_adapter.messages import flag_of
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("hf")
+
+RETIRE = "Megatron loads Hugging Face models."
+
+feature.flag(
+    "--hf-model",
+    "A Hugging Face folder or Hub id, which gives the architecture, the weights and the "
+    "tokenizer. Explicit flags win, and so does a checkpoint in `--load`.",
+    metavar="DIR_OR_HUB_ID",
+)
+feature.flag(
+    "--enable-hf2mg-convert",
+    "`--load` names a Hugging Face folder, which is read as `--hf-model` is.",
+    status="alias",
+    action="store_true",
+)
+feature.flag("--model-type-hf", "Must agree with the model's config.json, which decides.", type=str)
+feature.flag(
+    "--mg-save-dir",
+    "Keep a `torch_dist` copy of the Hugging Face model here, rewritten when the source changes.",
+    type=str,
+)
+
+
+def _has_model(args: Namespace) -> bool:
+    return bool(getattr(args, "hf_model", None) or getattr(args, "enable_hf2mg_convert", False))
+
+
+@feature.check
+def check_flags(args: Namespace) -> Iterator[str]:
+    if args.hf_model == "":
+        yield "--hf-model is empty. Name a folder or a Hub id."
+    if args.hf_model and args.load_main_params_from_ckpt:
+        yield (
+            "--load-main-params-from-ckpt needs a checkpoint. Make one with `import-hf`, and pass "
+            "it as --load with --use-checkpoint-args in place of the Hugging Face model."
+        )
+    for dest in ("model_type_hf", "mg_save_dir"):
+        if getattr(args, dest) and not args.hf_model:
+            yield f"{flag_of(dest)} needs --enable-hf2mg-convert or --hf-model."
+    # Megatron would find no checkpoint there, and train from random weights.
+    names = {path.name for path in Path(args.load).glob("*")} if args.load else set()
+    if ".partial" in names and "latest_checkpointed_iteration.txt" not in names:
+        yield f"--load {args.load} is an unfinished conversion. Run `import-hf` again."
+
+
+@feature.wrap(
+    "megatron.training.global_vars:_build_tokenizer",
+    "Refuse a tokenizer that is empty or too large, and record what an export needs of it.",
+    retire=RETIRE,
+)
+def record_tokenizer(original: Callable, args: Any) -> Any:
+    from mindspeed_adapter.data.model_config import reading_config
+    from mindspeed_adapter.hf.config import plain_config
+    from mindspeed_adapter.hf.tokenizer import record
+
+    # transformers cannot read Kimi-K2's own config without running the code beside it.
+    with reading_config(plain_config) if _has_model(args) else reading_config():
+        tokenizer = original()
+    record(args, tokenizer)
+    return tokenizer
+
+
+@feature.wrap(
+    "megatron.training.training:setup_model_and_optimizer",
+    "It loads weights only when it is given a checkpoint folder.",
+    retire=RETIRE,
+)
+def ask_for_weights(original: Callable) -> Any:
+    from megatron.training import get_args
+
+    args = get_args()
+    if not _has_model(args) or args.pretrained_checkpoint:
+        return original()
+    with swapped(args, pretrained_checkpoint=args.hf_model):
+        return original()
+
+
+@feature.wrap(
+    "megatron.training.checkpointing:load_checkpoint",
+    "Until `--load` holds a checkpoint, the weights are the Hugging Face model's.",
+    retire=RETIRE,
+)
+def load_model_or_checkpoint(
+    original: Callable,
+    ddp_model: Any,
+    optimizer: Any,
+    checkpointing_context: Any,
+    **resumed_state: Any,
+) -> Any:
+    from megatron.training import get_args
+
+    args = get_args()
+    if not _has_model(args) or args.pretrained_checkpoint != args.hf_model:
+        return original()
+    from mindspeed_adapter.hf import load
+
+    with swapped(args, pretrained_checkpoint=None):
+        if load.has_checkpoint(args, checkpointing_context):
+            load.drop_finetune(args)
+            return original()
+    load.load_weights(ddp_model, args)
+    if optimizer is not None:
+        optimizer.reload_model_params()
+    return 0, 0

@@ -1,0 +1,88 @@
+"""A launch's family completes and checks its flags, and Megatron's specs take our provider."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mindspeed_adapter.features import WITHOUT_TE, Feature
+from mindspeed_adapter.messages import script_flag
+
+feature = Feature("family")
+
+SPECS = "megatron.core.models.gpt.gpt_layer_specs"
+PROVIDER = "megatron.core.models.backends:LocalSpecProvider"
+RETIRE = "The spec provider can be chosen from outside."
+
+
+def _family(args: Namespace) -> Any:
+    from mindspeed_adapter.models.family import family_of
+
+    return family_of(args)
+
+
+@feature.translate
+def translate_for_family(args: Namespace) -> None:
+    _family(args).translate(args)
+
+
+@feature.check
+def check_for_family(args: Namespace) -> Iterable[str]:
+    return _family(args).check(args)
+
+
+@feature.wrap(
+    "megatron.training.training:num_floating_point_operations",
+    "Its formulas miss parts of some families' layers.",
+    retire="It asks the layers.",
+)
+def count_for_family(original: Callable, batch_size: int, total_real_tokens_in_batch: Any) -> Any:
+    from megatron.training import get_args
+
+    if not (length := script_flag("seq_length")):
+        return original()
+    tokens = (
+        batch_size * length if total_real_tokens_in_batch is None else total_real_tokens_in_batch
+    )
+    return original() + 3 * tokens * _family(get_args()).uncounted_flops(get_args())
+
+
+@feature.replace(
+    f"{SPECS}:get_gpt_layer_local_submodules",
+    "Its MLA loses part of the rotary key's gradient under TP, and its MLA and MoE layers store "
+    "their norms under other keys than Transformer Engine's do.",
+    retire="The local layers have Transformer Engine's sharding and keys.",
+)
+@feature.replace(
+    f"{SPECS}:get_gpt_layer_with_transformer_engine_submodules",
+    "`--transformer-impl transformer_engine` builds the local layers, with the fused operators.",
+    retire="Megatron falls back to its local layers.",
+    when=WITHOUT_TE,
+)
+def build_submodules(
+    num_experts: int | None,
+    moe_grouped_gemm: bool,
+    qk_layernorm: bool,
+    multi_latent_attention: bool,
+    qk_l2_norm: bool,
+    fp8: str | None,
+    normalization: str | None = None,
+) -> Any:
+    """Megatron ignores `fp8` too, and a norm reads `normalization` from the config."""
+    from mindspeed_adapter.layers.provider import layer_submodules
+
+    attention = (qk_layernorm, qk_l2_norm, multi_latent_attention)
+    return layer_submodules(num_experts, moe_grouped_gemm, *attention)
+
+
+@feature.replace(f"{PROVIDER}.core_attention", "Its attention keeps every score.", retire=RETIRE)
+def provide_attention(self: Any) -> Callable:
+    from mindspeed_adapter.layers.provider import SpecProvider
+
+    return SpecProvider().core_attention()
+
+
+@feature.replace(f"{PROVIDER}.grouped_mlp_modules", "Its experts are never grouped.", retire=RETIRE)
+def provide_experts(self: Any, moe_use_grouped_gemm: bool) -> Callable:
+    from mindspeed_adapter.layers.provider import SpecProvider
+
+    return SpecProvider().grouped_mlp_modules(moe_use_grouped_gemm)

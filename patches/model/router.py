@@ -1,0 +1,203 @@
+"""Which layers have experts, and how tokens are routed to them."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from mindspeed_adapter.features import Feature
+from mindspeed_adapter.messages import log_rank_0
+from mindspeed_adapter.models import spellings
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("router")
+
+feature.flag(
+    "--first-k-dense-replace",
+    "The first k layers are dense. The rest follow `--moe-layer-freq`, which becomes a list.",
+    status="alias",
+    type=int,
+)
+feature.flag(
+    "--n-shared-experts",
+    "`--moe-shared-expert-intermediate-size` of this many times `--moe-ffn-hidden-size`.",
+    status="alias",
+    type=int,
+)
+feature.flag(
+    "--seq-aux",
+    "`--moe-router-load-balancing-type seq_aux_loss`, in place of `none` or `aux_loss`.",
+    status="alias",
+    action="store_true",
+)
+feature.flag(
+    "--fix-router",
+    "For benchmarks: deal the tokens to the experts in turn, with the real top-k weights.",
+    config="model",
+    action="store_true",
+)
+# The flags above need experts.
+NEED_EXPERTS = list(feature.flags)
+feature.flag(
+    "--norm-topk-prob",
+    "Divide the chosen experts' weights by their sum, before the scaling factor. Megatron does so "
+    "anyway, except with `--moe-router-pre-softmax` or top-1.",
+    config="model",
+    action="store_true",
+)
+feature.flag(
+    "--router-gating-in-fp32",
+    "`--moe-router-dtype fp32`.",
+    status="alias",
+    dest="moe_router_dtype",
+    action="store_const",
+    const="fp32",
+)
+feature.flag(
+    "--topk-softmax-in-fp32",
+    "What Megatron's router always does: it computes scores, and chooses among them, in fp32.",
+    status="alias",
+    action="store_true",
+)
+
+BALANCING = "--moe-router-load-balancing-type"
+GROUPS, GROUP_TOPK = "--moe-router-num-groups", "--moe-router-group-topk"
+# MindSpeed's own balancing types, and the one that balances as each does.
+REFUSED_TYPES = {"softmax_topk": "none", "pai_megatron_aux_loss": "aux_loss"}
+
+
+def _balancing(settings: Any) -> list[str]:
+    kinds = settings.moe_router_load_balancing_type
+    return [kinds] if isinstance(kinds, str) else kinds
+
+
+@feature.wrap(
+    "megatron.training.arguments:_add_moe_args",
+    "Parse MindSpeed's balancing types, so that their refusal can name what to pass.",
+    retire="Never.",
+)
+def parse_refused_types(original: Callable, parser: ArgumentParser) -> ArgumentParser:
+    parser = original(parser=parser)
+    action = parser._option_string_actions[BALANCING]
+    action.choices = [*(action.choices or ()), *REFUSED_TYPES]
+    return parser
+
+
+@feature.refuse
+def refuse_types(args: Namespace) -> Iterator[str]:
+    for kind in REFUSED_TYPES.keys() & _balancing(args):
+        yield (
+            f"{BALANCING} {kind} is not supported here, since it overrides other routing flags. "
+            f"To route alike, pass {REFUSED_TYPES[kind]} with --moe-router-pre-softmax, and remove "
+            f"any --seq-aux, {GROUPS} and {GROUP_TOPK}."
+        )
+
+
+@feature.translate
+def translate_experts(args: Namespace) -> None:
+    # MindSpeed-LLM's own scripts have both of these idle flags, so they are no errors.
+    if args.norm_topk_prob and not args.num_experts:
+        log_rank_0("--norm-topk-prob has nothing to normalise without --num-experts.")
+    if args.seq_aux and args.num_experts and not args.moe_aux_loss_coeff:
+        log_rank_0("--seq-aux adds no loss without --moe-aux-loss-coeff.")
+    if not args.num_experts:
+        return
+    spellings.translate_experts(args)
+    if args.seq_aux and _balancing(args) in (["none"], ["aux_loss"]):
+        args.moe_router_load_balancing_type = "seq_aux_loss"
+
+
+@feature.check
+def check_translations(args: Namespace) -> Iterator[str]:
+    if not args.num_experts:
+        ours = {flag.name: getattr(args, flag.dest) or 0 for flag in NEED_EXPERTS}
+        if given := [name for name, value in ours.items() if value > 0]:
+            yield f"{', '.join(given)} would have no effect. Add --num-experts."
+        return
+    if (dense := args.first_k_dense_replace or 0) > 0 and dense >= (args.num_layers or dense + 1):
+        yield f"--first-k-dense-replace {dense} leaves no layer with experts. Lower it."
+    if args.n_shared_experts:
+        if spellings.shared_size(args) < 1:
+            yield "--n-shared-experts must be 0 or more, and needs --moe-ffn-hidden-size."
+        elif spellings.shared_size(args) != args.moe_shared_expert_intermediate_size:
+            yield (
+                f"--n-shared-experts {args.n_shared_experts} makes {spellings.shared_size(args)} "
+                "channels, and --moe-shared-expert-intermediate-size another number. Give one of "
+                "them."
+            )
+    if args.seq_aux and not {"seq_aux_loss", *REFUSED_TYPES} & {*_balancing(args)}:
+        yield f"--seq-aux does not combine with that {BALANCING}. List seq_aux_loss there instead."
+
+
+@feature.check_config
+def check_routing(config: Any) -> Iterator[str]:
+    experts, topk = config.num_moe_experts, config.moe_router_topk
+    if not experts:
+        return
+    if not 1 <= topk <= experts:
+        yield f"--moe-router-topk is {topk}. It must be from 1 to --num-experts {experts}."
+    elif not config.moe_router_topk_limited_devices:
+        yield from _check_groups(config)
+    pattern = config.moe_layer_freq
+    is_listed = isinstance(pattern, list)
+    if not pattern or (is_listed and (len(pattern) != config.num_layers or set(pattern) - {0, 1})):
+        yield (
+            f"--moe-layer-freq is {pattern}. Give a period of at least 1, or a list with a 0 or "
+            f"a 1 for each of --num-layers {config.num_layers}."
+        )
+    if "sinkhorn" in _balancing(config) and (config.fix_router or config.norm_topk_prob):
+        yield f"{BALANCING} sinkhorn takes neither --fix-router nor --norm-topk-prob. Remove them."
+
+
+def _check_groups(config: Any) -> Iterator[str]:
+    experts, topk = config.num_moe_experts, config.moe_router_topk
+    groups, kept = config.moe_router_num_groups, config.moe_router_group_topk
+    if groups is None:
+        if kept:
+            yield f"{GROUP_TOPK} needs {GROUPS}. Add it."
+    elif groups < 1 or experts % groups:
+        yield f"{GROUPS} {groups} does not divide --num-experts {experts}. Use a divisor."
+    elif not kept:
+        if groups > 1:
+            yield f"{GROUPS} {groups} would have no effect. Add {GROUP_TOPK}."
+    elif kept * (experts // groups) < topk:
+        yield (
+            f"{GROUP_TOPK} {kept} leaves {kept * (experts // groups)} experts, fewer than "
+            f"--moe-router-topk {topk}. Keep more groups."
+        )
+    elif kept > groups or (kept > topk and kept != groups):
+        # A group's score is the sum of its best topk // kept experts: of none, above topk.
+        yield f"{GROUP_TOPK} {kept} exceeds {GROUPS} {groups} or --moe-router-topk. Lower it."
+
+
+@feature.wrap(
+    "megatron.core.transformer.moe.router:TopKRouter.routing",
+    "Megatron can neither normalise a softmax's top k nor fix the choice of experts.",
+    retire="The router's top-k function is part of the spec.",
+)
+def change_routing(original: Callable, self: Any) -> Any:
+    from megatron.core.transformer.moe import router
+
+    from mindspeed_adapter.layers.router import must_normalise, route
+
+    if not self.config.fix_router and not must_normalise(self.config):
+        return original()
+    changed = partial(route, router.topk_routing_with_score_function, self.config)
+    with swapped(router, topk_routing_with_score_function=changed):
+        return original()
+
+
+@feature.wrap(
+    "megatron.core.transformer.module:Float16Module.__init__",
+    "It casts the routers' token counters and biases to 16 bits, which flips bias updates.",
+    retire="The router's buffers keep their dtype.",
+)
+def keep_router_buffers(original: Callable, module: Any) -> None:
+    from megatron.core.transformer.moe.router import Router
+
+    routers = [each for each in module.modules() if isinstance(each, Router)]
+    before = [dict(router.named_buffers(recurse=False)) for router in routers]
+    original()
+    for router, buffers in zip(routers, before, strict=True):
+        for name, buffer in buffers.items():
+            setattr(router, name, buffer)

@@ -1,0 +1,54 @@
+"""Where the order of steps matters, it is written here. The order of imports decides nothing.
+
+A release's steps are not listed: its wrappers lie innermost, and its translators run first.
+"""
+
+from collections.abc import Callable
+
+from mindspeed_adapter.patching.patch import Patch
+
+FOLDERS = ("platform", "arguments", "model", "parallel", "optimizer", "checkpoint", "training")
+# The wrappers that share a target, outermost first.
+WRAPPERS = {
+    "init_process_group": "pass_timeout_to_hccl start_platform_backend",
+    "parse_args": "note_typed_flags count_real_layers",
+    "validate_args": """prepare_data take_model_options drop_gloo_groups translate_and_check
+        skip_gpu_generation_checks""",
+    "TransformerConfig.__post_init__": "choose_dispatcher drop_missing_fusions check_config",
+    "GPTModel.__init__": "adapt_model one_rotary_table scale_frequencies",
+    "HybridModel.__init__": "adapt_model build_local_stack",
+    "MoELayer.__init__": "build_dispatcher recompute_layer",
+    "Float16Module.__init__": "keep_router_buffers widen_half_products",
+    "apply_rotary_pos_emb": "rotate_pack_at_once fused_rope",
+    "maybe_move_tensor_to_cpu": "count_npu_as_cuda splits_as_numpy",
+    "DistributedOptimizer.__init__": "index_mixed_groups report_cuda_types",
+    "load_parameter_state_from_dp_zero": "take_any_buffer_keys exchange_over_devices",
+    "_get_param_data": "norm_of_hosted_master norm_of_split_master",
+    "save_checkpoint": "save_adapters save_atomically",
+    "load_checkpoint": "load_in_two_parts load_model_or_checkpoint load_whole_or_fail",
+    "load_args_from_checkpoint": "restore_model_options name_the_damage multiply_once",
+}
+# Each may read what an earlier one has written.
+TRANSLATORS = """
+    make_hccl_deterministic outlast_hccl evaluate_only_at_the_end resolve_mindspeed_spec
+    translate_tokenizer imply_megatron_flags to_upstream_layout merge_profiler_flags
+    follow_swiglu_switch follow_coc_synonyms extend_experts_over_tp follow_dispatch_synonyms
+    translate_rope translate_experts follow_attention_backend find_data allow_varying_lengths
+    pack_instead_of_masking translate_for_family follow_compute_mode mark_our_checkpoints
+    translate_o2 swap_core_output take_over_async_save record_the_layers
+""".split()  # noqa: SIM905
+
+
+def depth(patch: Patch) -> int:
+    """How far out a wrapper lies. 0 if it is not listed."""
+    for target, names in WRAPPERS.items():
+        if (
+            f".{patch.attribute}".endswith(f".{target}")
+            and patch.function.__name__ in names.split()
+        ):
+            return 1 + names.split()[::-1].index(patch.function.__name__)
+    return 0
+
+
+def turn(translator: Callable) -> int:
+    return TRANSLATORS.index(translator.__name__) if translator.__name__ in TRANSLATORS else -1

@@ -1,0 +1,104 @@
+"""Tensor-parallel collectives hidden behind the products next to them."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from mindspeed_adapter.features import WITHOUT_TE, Feature
+from mindspeed_adapter.messages import log_rank_0
+from mindspeed_adapter.patching.swap import swapped
+
+feature = Feature("tensor-overlap")
+
+LAYERS = "megatron.core.tensor_parallel.layers"
+RETIRE = "`--tp-comm-overlap` works without Transformer Engine."
+COC = "--use-ascend-coc"
+
+feature.flag(
+    COC,
+    "Cut each tensor-parallel product into chunks of tokens, and compute one while others travel.",
+    config="model",
+    action="store_true",
+)
+feature.flag("--coc-parallel-num", "The number of chunks, by default 4.", config="model", type=int)
+feature.flag(
+    "--coc-mode",
+    f"0 and 1, MindSpeed's unchunked forms, switch `{COC}` off. -1 and 2 leave it on.",
+    type=int,
+    choices=(-1, 0, 1, 2),
+    default=-1,
+)
+feature.flag(
+    "--coc-fused-kernel",
+    f"It chooses MindSpeed's kernel for `{COC}`. The chunks here are ordinary products.",
+    status="no-effect",
+    action="store_true",
+)
+for _flag, _note in {
+    "--use-ascend-mc2": f"`{COC}`: the same overlap, in chunks instead of one fused kernel.",
+    "--mla-up-proj-tp-overlap": f"`{COC}`, which covers MLA's up-projections and the other layers.",
+}.items():
+    feature.flag(_flag, _note, status="alias", action="store_true")
+
+
+@feature.translate
+def follow_coc_synonyms(args: Namespace) -> None:
+    args.use_ascend_coc |= args.use_ascend_mc2 or args.mla_up_proj_tp_overlap
+    if args.use_ascend_coc and args.coc_mode in (0, 1):
+        log_rank_0(f"--coc-mode {args.coc_mode} switches {COC} off.")
+        args.use_ascend_coc, args.coc_parallel_num = False, None
+    elif args.use_ascend_coc and args.tensor_model_parallel_size == 1:
+        log_rank_0(f"{COC} has nothing to hide at --tensor-model-parallel-size 1.")
+
+
+@feature.check
+@feature.check_config
+def check_overlap(settings: Any) -> Iterator[str]:
+    chunks = settings.coc_parallel_num
+    if chunks is not None and chunks < 1:
+        yield "--coc-parallel-num must be at least 1."
+    if not settings.use_ascend_coc:
+        if (chunks or 1) > 1 or getattr(settings, "coc_mode", None) == 2:
+            yield f"--coc-parallel-num and --coc-mode would have no effect. Add {COC}."
+    elif not WITHOUT_TE.holds():
+        yield f"{COC} does not work beside Transformer Engine. Use --tp-comm-overlap."
+    elif getattr(settings, "enable_autocast", False):
+        yield f"{COC} does not work with enable_autocast. Use --bf16."
+
+
+def _overlaps(linear: Any) -> bool:
+    # The dispatcher moves the experts' tokens, and the chunked loss brings a product of its own.
+    return (
+        getattr(linear.config, "use_ascend_coc", False)  # A `ModelParallelConfig` lacks it.
+        and linear.tp_group.size() > 1
+        and not linear.explicit_expert_comm
+        and "_forward_impl" not in vars(linear)
+    )
+
+
+@feature.wrap(
+    f"{LAYERS}:ColumnParallelLinear.forward",
+    "It gathers the whole sequence before its product starts.",
+    retire=RETIRE,
+)
+def overlap_column(original: Callable, self: Any) -> Any:
+    if not (_overlaps(self) and (self.sequence_parallel or self.allreduce_dgrad)):
+        return original()
+    from mindspeed_adapter.layers.overlapped_linear import column
+
+    with swapped(self, _forward_impl=partial(column, self)):
+        return original()
+
+
+@feature.wrap(
+    f"{LAYERS}:RowParallelLinear.forward",
+    "It ends its product before it starts to sum over the ranks.",
+    retire=RETIRE,
+)
+def overlap_row(original: Callable, self: Any, input_: Any) -> Any:
+    if not (_overlaps(self) and self.input_is_parallel):
+        return original()
+    from mindspeed_adapter.layers.overlapped_linear import row
+
+    return row(self, input_)

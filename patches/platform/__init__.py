@@ -1,0 +1,1 @@
+"""Megatron on the NPU and the CPU."""
