@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class AdapterError(Exception):
-    """A fault that the user can mend. The message names the cause and the remedy."""
+    """An error that the user can fix. The message names the cause and the remedy."""
 
 
 class PatchError(AdapterError):

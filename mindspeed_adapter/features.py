@@ -175,7 +175,7 @@ def refusals(args: Namespace) -> list[str]:
 
 @contextmanager
 def beside_refusals(args: Namespace) -> Iterator[None]:
-    """A fault in the block does not hide the refused flags, which may well be its cause."""
+    """An error in the block does not hide the refused flags, which may well be its cause."""
     try:
         yield
     except Exception as error:

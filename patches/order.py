@@ -23,7 +23,7 @@ WRAPPERS = {
     "maybe_move_tensor_to_cpu": "count_npu_as_cuda splits_as_numpy",
     "DistributedOptimizer.__init__": "index_mixed_groups report_cuda_types",
     "load_parameter_state_from_dp_zero": "take_any_buffer_keys exchange_over_devices",
-    "_get_param_data": "norm_of_hosted_master norm_of_split_master",
+    "_get_param_data": "norm_of_offloaded_param norm_of_split_param",
     "save_checkpoint": "save_adapters save_atomically",
     "load_checkpoint": "load_in_two_parts load_model_or_checkpoint load_whole_or_fail",
     "load_args_from_checkpoint": "restore_model_options name_the_damage multiply_once",

@@ -18,7 +18,7 @@ from mindspeed_adapter.checkpoints.legacy.slots import without_gaps
 from mindspeed_adapter.checkpoints.locate import locate, read_index
 from mindspeed_adapter.checkpoints.names import chunk_keys
 from mindspeed_adapter.checkpoints.pickles import load_rank_file, reading_safely
-from mindspeed_adapter.checkpoints.together import together
+from mindspeed_adapter.checkpoints.ranks import raise_on_all_ranks
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.parallel.stages import drop_noop_layers
 from mindspeed_adapter.patching.swap import swapped
@@ -113,7 +113,7 @@ def _read_and_check(
         for key, chunk in zip(chunk_keys(len(model)), model, strict=True):
             if key in state and hasattr(chunk, "decoder"):
                 state[key] = without_gaps(state[key], len(chunk.decoder.layers))
-        with together():
+        with raise_on_all_ranks():
             if resumes:
                 resume.check_rank_file(state, path, args, model)
         weights.fit_rank_file(state, path, model, strict, allow_unused)

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader, 
 from mindspeed_adapter.checkpoints import folder as folders
 from mindspeed_adapter.checkpoints.legacy import extended
 from mindspeed_adapter.checkpoints.pickles import reading_safely, require_whole
-from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.checkpoints.transfer import fetch
 from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
 from mindspeed_adapter.errors import AdapterError
@@ -45,7 +45,7 @@ def locate(args: Namespace, load: str | None) -> Located | None:
         if newest is not None and newest >= (iteration or 0):
             root, tracked, iteration = other, newest, newest
     if iteration is None:
-        with together():
+        with raise_on_all_ranks():
             _check_fresh_start(args, root)
         return None
 
@@ -54,7 +54,7 @@ def locate(args: Namespace, load: str | None) -> Located | None:
     names = {path.name for path in folder.glob("*")}
     if not has_shared_storage():
         names = set().union(*gather(names))
-    with together():
+    with raise_on_all_ranks():
         _require_files(folder, names)
     found = Located(root, iteration, _format(names, args))
     if found.format == "torch":
@@ -63,7 +63,7 @@ def locate(args: Namespace, load: str | None) -> Located | None:
         _check_shards(found)
     if not has_shared_storage():
         is_first = is_first_on_node()
-        with together():
+        with raise_on_all_ranks():
             if is_first and tracked is not None and folders.read_tracker(root) != tracked:
                 folders.write_tracker(root, tracked)
     return found
@@ -102,7 +102,7 @@ def _require_files(folder: Path, names: set[str]) -> None:
 
 def _agreed_iteration(root: Path) -> int | None:
     """The newest of the nodes' trackers. Each moves only after all nodes have the data."""
-    with together():
+    with raise_on_all_ranks():
         own = folders.read_tracker(root)
     seen = gather(own)
     if None in seen and set(seen) != {None} and has_shared_storage():
@@ -153,7 +153,7 @@ def _check_rank_files(found: Located, names: set[str], args: Namespace) -> None:
         extended.FOLDERS.add(found.folder)
         own, theirs = ranks_files()
         fits = held == theirs
-    with together():
+    with raise_on_all_ranks():
         if not fits:
             raise AdapterError(
                 f"{found.folder} has the rank folders {_some(held)}, but "
@@ -166,7 +166,7 @@ def _check_rank_files(found: Located, names: set[str], args: Namespace) -> None:
             )
     if not has_shared_storage():
         fetch(found.folder, lambda name: found.folder / name == own or folders.is_common(name))
-    with together():
+    with raise_on_all_ranks():
         require_whole(own)
 
 
@@ -174,7 +174,7 @@ def _check_shards(found: Located) -> None:
     if not has_shared_storage():
         fetch(found.folder, lambda name: True)
     is_first = is_first_on_node()
-    with together():
+    with raise_on_all_ranks():
         if is_first:
             require_whole_shards(found.folder, is_shared=has_shared_storage())
 

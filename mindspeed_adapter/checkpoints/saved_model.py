@@ -71,8 +71,12 @@ def take(args: Namespace, saved: Arguments) -> None:
         own, options = _described(args, saved)
         if options["spec"] not in specs:  # No module is imported because a file names it.
             del options["spec"]
-        if not (names := set(differences(own, options)) - taken):
+        model = Namespace(**vars(own) | options)
+        names = {name for name in differences(own, options) if OPTIONS[name].applies(model)} - taken
+        if not names:
             break
+        if "num_query_groups" in names:  # `describe` has made this switch's two values one.
+            names.add("group_query_attention")
         fill(args, {name: options[name] for name in names})
         taken |= names
     if getattr(describe(saved), "hetereogenous_dist_checkpoint", False):

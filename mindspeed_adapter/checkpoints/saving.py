@@ -1,4 +1,4 @@
-"""One save: Megatron writes into a draft, which is published at once or when its thread is done."""
+"""One save: Megatron writes into a staging directory, which is published when it is complete."""
 
 import os
 from argparse import Namespace
@@ -13,28 +13,28 @@ from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShard
 from megatron.core.dist_checkpointing.validation import save_integrity_manifest
 from megatron.training import checkpointing
 
-from mindspeed_adapter.checkpoints.draft import FAILURE, Draft
-from mindspeed_adapter.checkpoints.together import together
+from mindspeed_adapter.checkpoints.ranks import raise_on_all_ranks
+from mindspeed_adapter.checkpoints.staging import FAILURE, StagingDirectory
 from mindspeed_adapter.checkpoints.writer import ShardWriter
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.patching.swap import swapped
 
 # The save under way. There is one at a time, so that host memory holds one copy.
-draft: Draft | None = None
+staging: StagingDirectory | None = None
 
 
 @contextmanager
 def saving(
     args: Namespace, root: str | None, iteration: int, is_temporary: bool
-) -> Iterator[Draft]:
+) -> Iterator[StagingDirectory]:
     """Around Megatron's `save_checkpoint`. A collective."""
-    global draft
+    global staging
     finish(blocking=True)
     root, retain_interval = root or args.save, args.save_retain_interval
     if is_temporary:
         root = args.non_persistent_global_ckpt_dir or os.path.join(root, "non_persistent")
         retain_interval = 0
-    new = draft = Draft(Path(root), iteration, retain_interval)
+    new = staging = StagingDirectory(Path(root), iteration, retain_interval)
     in_background = getattr(args, "saves_in_background", False) and not args.ckpt_convert_format
     new.needs_manifest, show = args.verify_integrity, checkpointing.print_rank_0
 
@@ -55,7 +55,7 @@ def saving(
             stack.enter_context(swapped(torch, save=new.write_file))
             yield new
     except BaseException as error:
-        draft = None
+        staging = None
         if isinstance(error, OSError):
             raise AdapterError(FAILURE.format(error)) from error
         raise
@@ -65,13 +65,13 @@ def saving(
 
 def finish(blocking: bool) -> None:
     """Publish the save under way, if every rank has written its part. A collective."""
-    global draft
-    if draft is None or (draft.writer and not draft.writer.is_done(blocking)):
+    global staging
+    if staging is None or (staging.writer and not staging.writer.is_done(blocking)):
         return
-    done, draft = draft, None
+    done, staging = staging, None
     if done.writer:
         done.writer.write_index()
-        with together(FAILURE):
+        with raise_on_all_ranks(FAILURE):
             if done.needs_manifest and torch.distributed.get_rank() == 0:
                 save_integrity_manifest(str(done.written))
     done.publish()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.data.disk import PARTIAL_FILE, atomic_file
 from mindspeed_adapter.data.nodes import is_first_on_node, node_name
 from mindspeed_adapter.platforms.devices import default_device
@@ -43,7 +43,9 @@ def fetch(folder: Path, is_wanted: Callable[[str], bool]) -> None:
                 except OSError as error:
                     failure = error
                     deque(chunks, maxlen=0)  # The sender waits until all has been taken.
-    with together(f"A checkpoint file could not be copied to {folder} ({{}}). Make room there."):
+    with raise_on_all_ranks(
+        f"A checkpoint file could not be copied to {folder} ({{}}). Make room there."
+    ):
         if failure:
             raise failure
 

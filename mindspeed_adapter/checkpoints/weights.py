@@ -15,7 +15,7 @@ from mindspeed_adapter.checkpoints.legacy.experts import STACKED, ungrouped
 from mindspeed_adapter.checkpoints.legacy.extended import check_stacks
 from mindspeed_adapter.checkpoints.legacy.latent import unfused
 from mindspeed_adapter.checkpoints.names import CHUNK, chunk_keys, is_extra_state, local_name
-from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.models.weights import EMBEDDING, OUTPUT
@@ -30,7 +30,7 @@ def fit_rank_file(
 ) -> None:
     """Give the weights of a `torch` file the names of the model's. A collective."""
     keys = chunk_keys(len(chunks))
-    with together():
+    with raise_on_all_ranks():
         stored = sorted(filter(CHUNK.fullmatch, state))
         if set(stored) != set(keys):
             raise AdapterError(

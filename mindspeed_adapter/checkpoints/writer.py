@@ -17,8 +17,8 @@ from megatron.core.dist_checkpointing.strategies.torch import (
     mcore_to_pyt_state_dict,
 )
 
-from mindspeed_adapter.checkpoints.draft import FAILURE
-from mindspeed_adapter.checkpoints.together import together
+from mindspeed_adapter.checkpoints.ranks import raise_on_all_ranks
+from mindspeed_adapter.checkpoints.staging import FAILURE
 from mindspeed_adapter.platforms.devices import default_device
 
 POLL_SECONDS = 1.0
@@ -28,7 +28,9 @@ class ShardWriter(dcp.FileSystemWriter):
     """torch plans the save. The shards, and then their index, are written after it returns."""
 
     def __init__(self, folder: str, in_background: bool) -> None:
-        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)  # `Draft` flushes.
+        super().__init__(
+            folder, sync_files=False, per_thread_copy_ahead=0
+        )  # `StagingDirectory` flushes.
         self.in_background = in_background
         self.error: BaseException | None = None
         self.results: list = []
@@ -72,7 +74,7 @@ class ShardWriter(dcp.FileSystemWriter):
             dist.all_reduce(anywhere)
             is_writing, has_failed = anywhere.tolist()
             if has_failed:
-                with together(FAILURE):
+                with raise_on_all_ranks(FAILURE):
                     if isinstance(self.error, Exception):
                         raise self.error
                     if self.error:
@@ -85,7 +87,7 @@ class ShardWriter(dcp.FileSystemWriter):
         is_first = dist.get_rank() == 0
         results: list = [None] * dist.get_world_size()
         dist.gather_object(self.results, results if is_first else None, dst=0)
-        with together(FAILURE):
+        with raise_on_all_ranks(FAILURE):
             if is_first:
                 super().finish(self.index, results)
 

@@ -40,8 +40,8 @@ def main(argv: list[str] | None = None) -> int:
             if argv[:1] == [name]:
                 command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
                 command.add_arguments(subparser)
-        args = parser.parse_args(argv)
-        with swapped(printer, stream="stdout" if args.command == "run" else "stderr"):
+        with swapped(printer, stream="stdout" if argv[:1] == ["run"] else "stderr"):
+            args = parser.parse_args(argv)
             return command.run(args)
     except AdapterError as error:
         print(f"mindspeed-adapter: error: {error}", file=sys.stderr)

@@ -22,8 +22,8 @@ def with_document_ends(read: Callable[[], dict[str, Tensor]], config: Any) -> di
     if (fixed := getattr(config, "fix_sub_seq_length", None) or 0) > 0:
         positions = sample["position_ids"] = torch.arange(len(positions)) % fixed
     length, starts = len(positions), (positions == 0).nonzero()[:, 0]
-    offsets = torch.full((length + 1,), length, dtype=torch.int32)
-    offsets[: len(starts)] = starts
+    cu_seqlens = torch.full((length + 1,), length, dtype=torch.int32)
+    cu_seqlens[: len(starts)] = starts
     if not config.reset_position_ids:
         sample["position_ids"] = torch.arange(length)
-    return sample | {"cu_seqlens": offsets, "max_seqlen": offsets.diff().max()}
+    return sample | {"cu_seqlens": cu_seqlens, "max_seqlen": cu_seqlens.diff().max()}

@@ -44,7 +44,7 @@ def _values(text: TextIO, name: str, prefix: str) -> Iterator[tuple[str, Any]]:
         for number, value in enumerate(ijson.items(utf8, prefix, multiple_values=True), start=1):
             yield f"{name}, row {number}", value
     except ijson.JSONError as error:
-        # The parser quotes the text around the fault, as bytes if that cuts a character in two.
+        # The parser quotes the text around the error, as bytes if that cuts a character in two.
         detail = error.args[0]
         detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
         raise AdapterError(f"{name}, row {number + 1}: not valid JSON: {detail}") from error

@@ -99,7 +99,7 @@ def _line_of(error: UnicodeError, binary: IO[bytes]) -> int:
 def _text_rows(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines, start=1):
         line = line.removeprefix("\ufeff").rstrip(" \t\n")
-        if line.count("\0") > 1 == number:  # As UTF-16 has, which is often valid UTF-8 too.
+        if number == 1 and "\0" in line:  # As UTF-16 has, which is often valid UTF-8 too.
             raise AdapterError(f"{name} starts with NUL characters. {ENCODING_REMEDY}")
         if line.strip():
             yield f"{name}, line {number}", {"text": line}

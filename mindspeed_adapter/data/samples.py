@@ -93,7 +93,8 @@ class Sequences(torch.utils.data.Dataset):
         tokens, labels = numpy.zeros(size, numpy.int64), numpy.full(size + 1, IGNORED)
         starts, used = [], 0
         for ids, targets, mask in map(self.samples.__getitem__, row):
-            # MindSpeed numbers the samples of a pack from 1, and marks its padding with 0.
+            # MindSpeed numbers the samples of a packed sequence from 1, and marks its padding with
+            # 0.
             ids, targets, mask = ids[mask != 0], targets[mask != 0], mask[mask != 0]
             tokens[used : used + len(ids)], labels[used : used + len(ids)] = ids, targets
             starts += (used + numpy.flatnonzero(numpy.diff(mask, prepend=0))).tolist()

@@ -58,7 +58,7 @@ def load_tokenizer(args: Namespace, *config_reader: Callable) -> Any:
         raise AdapterError(f"cannot load {args.tokenizer_type}{source}: {error}") from error
     if args.tokenizer_type in HUGGING_FACE:
         require_vocabulary(tokenizer, args.tokenizer_model)
-        # Documents are cut into sequences later, so a warning about their length is untrue.
+        # Documents are split into sequences later, so a warning about their length is untrue.
         unwrapped(tokenizer).model_max_length = sys.maxsize
     return tokenizer
 

@@ -37,10 +37,12 @@ def check(case: Case) -> Iterator[dict[str, str]]:
         row = {"check": case.name, "dtype": str(dtype).removeprefix("torch.")}
         row |= {"error": "", "limit": f"{TOLERANCES[dtype]:.0e}", "speed-up": ""}
         try:
-            placed = _placed(case, dtype, default_device())
-            error = max(map(_error, _run(case.fused, placed), wanted))
+            precision_aware = _placed(case, dtype, default_device())
+            error = max(map(_error, _run(case.fused, precision_aware), wanted))
             if case.is_timed:
-                speed_up = _seconds(case.plain, placed) / _seconds(case.fused, placed)
+                speed_up = _seconds(case.plain, precision_aware) / _seconds(
+                    case.fused, precision_aware
+                )
                 row["speed-up"] = f"{speed_up:.1f}x"
         except RuntimeError as failure:  # One kernel that will not run must not hide the rest.
             yield row | {"result": f"FAILED: {' '.join(str(failure).split())[:300]}"}

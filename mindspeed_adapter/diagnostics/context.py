@@ -12,7 +12,7 @@ from mindspeed_adapter.diagnostics import formulas
 from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.ops.attention_packed import packed_attention
 from mindspeed_adapter.ops.attention_tiles import Options
-from mindspeed_adapter.parallel.context import Scheme, shared_attention
+from mindspeed_adapter.parallel.context import CommType, context_parallel_attention
 from mindspeed_adapter.parallel.layout import TokenLayout
 from mindspeed_adapter.platforms.devices import default_device
 
@@ -37,15 +37,15 @@ def packed_cases(qkv: list[Tensor]) -> Iterator[Case]:
 
 
 def shared_and_plain(
-    layout: TokenLayout, scheme: Scheme, tensors: list[Tensor], **masking: Any
+    layout: TokenLayout, cp_comm_type: CommType, tensors: list[Tensor], **masking: Any
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """This rank's output, dQ, dK and dV, each with the formula's, computed on the host in float64.
 
     tensors: the whole query, key, value and output gradient. The group is the world.
     """
     mine, scale = layout.positions([dist.get_rank()]), tensors[0].shape[-1] ** -0.5
-    settings: dict[str, Any] = {"group": dist.group.WORLD, "layout": layout, "scheme": scheme}
-    shared = partial(shared_attention, options=Options(scale), **settings, **masking)
+    settings: dict[str, Any] = {"group": dist.group.WORLD, "layout": layout, "scheme": cp_comm_type}
+    shared = partial(context_parallel_attention, options=Options(scale), **settings, **masking)
     plain = partial(plain_packed_attention, ends=layout.ends, scale=scale, **masking)
     found = _with_gradients(shared, *(x[mine].to(default_device()) for x in tensors))
     wanted = _with_gradients(plain, *(x.double() for x in tensors))
@@ -64,12 +64,18 @@ def context_composites() -> Iterator[tuple[str, Tensor, Tensor, float]]:
     if size == 1:
         return
     length, degree = 16 * size, max(n for n in (1, 2, 4, 8) if size % n == 0)
-    schemes = {"ring": Scheme(), "all-gather": Scheme(gathers=True), "Ulysses": Scheme(degree)}
+    schemes = {
+        "ring": CommType(),
+        "all-gather": CommType(gathers=True),
+        "Ulysses": CommType(degree),
+    }
     kinds = {"": (2, (), None), ", packed, window": (1, (5, length // 2 + 3), length // 3)}
     for kind, (batch, ends, window) in kinds.items():
         tensors = [torch.randn(length, batch, n, 64, generator=generator) for n in (8, 2, 2, 8)]
-        for name, scheme in schemes.items():
+        for name, cp_comm_type in schemes.items():
             layout = TokenLayout.of(length, size, ends)
-            pairs = zip(*shared_and_plain(layout, scheme, tensors, window=window), strict=True)
+            pairs = zip(
+                *shared_and_plain(layout, cp_comm_type, tensors, window=window), strict=True
+            )
             found, wanted = (torch.cat([x.flatten() for x in side]) for side in pairs)
             yield f"{name} attention{kind}", found, wanted, 1e-4

@@ -57,10 +57,10 @@ def recurrence(
 
 
 def plain_conv(x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor | None = None) -> Tensor:
-    cuts = [] if positions is None else (positions == 0).nonzero().flatten().tolist()
+    splits = [] if positions is None else (positions == 0).nonzero().flatten().tolist()
     outputs = [
         F.conv1d(F.pad(each, (weight.shape[1] - 1, 0)), weight[:, None], bias, groups=len(bias))
-        for each in x.permute(1, 2, 0).tensor_split(cuts, -1)
+        for each in x.permute(1, 2, 0).tensor_split(splits, -1)
         if each.numel()
     ]
     return F.silu(torch.cat(outputs, -1)).permute(2, 0, 1)

@@ -31,12 +31,12 @@ def cases(length: int) -> Iterator[Case]:
 
     qkv = [random(length, 2, heads, 64) for heads in (8, 2, 2)]
     half = 3 * random(length, 1, 1, 32)
-    for name, angles, interleaved in (
+    for name, freqs, interleaved in (
         ("rope", half.repeat(1, 1, 1, 2), False),
         ("rope, interleaved", half.repeat_interleave(2, -1), True),
         ("rope, half the channels", half[..., :16].repeat(1, 1, 1, 2), False),
     ):
-        tables = {"cos": angles.cos(), "sin": angles.sin(), "interleaved": interleaved}
+        tables = {"cos": freqs.cos(), "sin": freqs.sin(), "interleaved": interleaved}
         yield Case(name, rope, formulas.rope, qkv[:1], tables)
 
     padding = torch.arange(length) >= torch.tensor([length, 2 * length // 3]).view(2, 1, 1, 1)

@@ -38,10 +38,10 @@ def factors(weight: WeightMapping, rank: int) -> tuple[WeightMapping, WeightMapp
 class Merged:
     """Reads as a checkpoint does whose weights are W + (alpha / r) B A."""
 
-    def __init__(self, stored: Sharded | PerRank, settings: Namespace, home: str | None) -> None:
+    def __init__(self, stored: Sharded | PerRank, args: Namespace, home: str | None) -> None:
         """`home` is the Hugging Face model that the run started from, if any."""
-        self.stored, self.settings, self.arguments = stored, settings, stored.arguments
-        self.home, self.rank = home, settings.lora_r
+        self.stored, self.args, self.arguments = stored, args, stored.arguments
+        self.home, self.rank = home, args.lora_r
         record = self.arguments.get("lora_base") or {}
         require_version(record, LORA_BASE_VERSION)
         self.base_checkpoint: str | None = record["checkpoint"] if record else None
@@ -57,9 +57,9 @@ class Merged:
         if self.base_checkpoint and (Path(self.base_checkpoint).exists() or not is_named):
             self.base = open_checkpoint(Path(self.base_checkpoint))
             if isinstance(self.base, PerRank):
-                self.base.find_tensors(Namespace(**vars(self.settings) | self.base.arguments))
+                self.base.find_tensors(Namespace(**vars(self.args) | self.base.arguments))
         elif self.home:
-            self.base = _HuggingFace(Source(self.home), self.settings)
+            self.base = _HuggingFace(Source(self.home), self.args)
         else:
             raise AdapterError(
                 "The checkpoint has only adapters. Name their model with --hf-model."
@@ -83,16 +83,16 @@ class Merged:
         whole = self.base.read(weight)
         for pair in self.adapted([weight]).values():
             A, B = (self.stored.read(factor).float() for factor in pair)
-            whole = whole.float().addmm_(B, A, alpha=self.settings.lora_alpha / self.rank)
+            whole = whole.float().addmm_(B, A, alpha=self.args.lora_alpha / self.rank)
         return whole
 
 
 class _HuggingFace:
     """A Hugging Face model, read as a checkpoint is."""
 
-    def __init__(self, source: Source, settings: Namespace) -> None:
+    def __init__(self, source: Source, args: Namespace) -> None:
         source.download()
-        self.source, self.shapes = source, {w.name: w.shape for w in source.open(settings)}
+        self.source, self.shapes = source, {w.name: w.shape for w in source.open(args)}
 
     def shape(self, weight: WeightMapping) -> Shape | None:
         return self.shapes.get(weight.name)

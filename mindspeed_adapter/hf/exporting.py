@@ -44,22 +44,22 @@ def export_model(
         homes = [str(source.folder)]
         origin = origin if origin.get("config") == source.config else source.origin()
     config = origin.get("config", {})
-    published = read_config(config)[1] if config else {}
-    settings = describe(arguments, published)
-    if settings.unrecorded:
+    hf_options = read_config(config)[1] if config else {}
+    args = describe(arguments, hf_options)
+    if args.unrecorded:
         raise AdapterError(
-            f"The checkpoint does not record {', '.join(settings.unrecorded)}. Name the model that "
+            f"The checkpoint does not record {', '.join(args.unrecorded)}. Name the model that "
             "it came from with --hf-model."
         )
     if isinstance(stored, PerRank):
-        stored.find_tensors(settings)
+        stored.find_tensors(args)
     tokens = tokenizer.find(arguments, homes, prefer_home=bool(like))
     if arguments.get("lora_target_modules"):
-        stored = Merged(stored, settings, like or origin.get("name"))
+        stored = Merged(stored, args, like or origin.get("name"))
         if as_adapter:
             # No table of the vocabulary is adapted, so this needs no frozen weight.
-            settings.vocab_size = published.get("vocab_size") or settings.padded_vocab_size
-            weights = _table(settings, published, config)[0]
+            args.vocab_size = hf_options.get("vocab_size") or args.padded_vocab_size
+            weights = _table(args, hf_options, config)[0]
             report(list(_leftovers(stored, weights)))
             with locked(folder / folders.LOCK), folders.staged(folder, peft.CONFIG) as staging:
                 peft.write_adapter(stored, weights, staging, dtype)
@@ -70,8 +70,8 @@ def export_model(
             origin = origin | {"dtype": str(arguments["params_dtype"]).removeprefix("torch.")}
     elif as_adapter:
         raise AdapterError(f"{checkpoint} is not from a LoRA run. Remove --adapter.")
-    settings.vocab_size = _vocabulary(stored, published, tokens)
-    weights, config = _table(settings, published, tokens.special_ids | config)
+    args.vocab_size = _vocabulary(stored, hf_options, tokens)
+    weights, config = _table(args, hf_options, tokens.special_ids | config)
     report([*_misfits(stored, weights), *_leftovers(stored, weights)])
 
     if dtype:
@@ -84,13 +84,13 @@ def export_model(
         tokenizer.write(tokens, staging)
 
 
-def _table(settings: Namespace, published: dict, source: dict) -> tuple[list[WeightMapping], dict]:
+def _table(args: Namespace, hf_options: dict, source: dict) -> tuple[list[WeightMapping], dict]:
     """The model's weights and its config.json."""
-    family, config = write_config(settings, source)
-    for dest in differences(settings, published):
-        ours, theirs = spell(dest, getattr(settings, dest)), spell(dest, published[dest])
+    family, config = write_config(args, source)
+    for dest in differences(args, hf_options):
+        ours, theirs = spell(dest, getattr(args, dest)), spell(dest, hf_options[dest])
         logger.warning(f"The checkpoint has {ours}, where the source model had {theirs}.")
-    return list(family.weights(settings)), config
+    return list(family.weights(args)), config
 
 
 def _leftovers(stored: Any, weights: list[WeightMapping]) -> Iterator[str]:
@@ -102,18 +102,18 @@ def _leftovers(stored: Any, weights: list[WeightMapping]) -> Iterator[str]:
         yield from _misfits(stored.stored, factors)
 
 
-def _vocabulary(stored: Sharded | PerRank, published: dict, tokens: tokenizer.Found) -> int:
+def _vocabulary(stored: Sharded | PerRank, hf_options: dict, tokens: tokenizer.Found) -> int:
     """Every row that stands for a token. Where nothing says how many do, every row."""
     shape = stored.shape(WeightMapping(EMBEDDING, {}, partition_dim=0))
     if not shape:
         raise AdapterError(f"The checkpoint has no {EMBEDDING}.")
-    if not (published or tokens.size):
+    if not (hf_options or tokens.size):
         logger.warning(
             f"Nothing says which of the {shape[0]} rows of the vocabulary are padding, so all are "
             "kept. --hf-model trims them to a model's."
         )
         return shape[0]
-    known = [published.get("vocab_size"), stored.arguments.get("vocab_size"), tokens.size]
+    known = [hf_options.get("vocab_size"), stored.arguments.get("vocab_size"), tokens.size]
     return min(max(filter(None, known)), shape[0])
 
 

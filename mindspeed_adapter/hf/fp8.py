@@ -33,7 +33,7 @@ def scales_shape(shape: Shape, block: Shape) -> Shape:
 
 
 def dequantise(values: Tensor, scales: Tensor, corner: Shape, block: Shape) -> Tensor:
-    """values: the box at `corner` of a matrix. scales: all of that matrix's. Returns float32."""
+    """values: the shard at `corner` of a matrix. scales: all of that matrix's. Returns float32."""
     result = values.float()
     (top, left), (height, width) = corner, block
     columns = torch.arange(left, left + values.shape[1]) // width

@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from tqdm import tqdm
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
-from mindspeed_adapter.checkpoints.together import root_cause
+from mindspeed_adapter.checkpoints.ranks import root_cause
 from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files, folders

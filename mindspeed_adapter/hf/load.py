@@ -14,7 +14,7 @@ from torch import Tensor
 from mindspeed_adapter.checkpoints.folder import is_same
 from mindspeed_adapter.checkpoints.locate import locate
 from mindspeed_adapter.checkpoints.names import is_extra_state
-from mindspeed_adapter.checkpoints.together import gather, together
+from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.source import Source, report
@@ -38,8 +38,8 @@ def drop_finetune(args: Namespace) -> None:
 
 
 def load_weights(chunks: list, args: Namespace) -> None:
-    """Load `args.hf_model` into this rank's model chunks. A fault on any rank raises on all."""
-    with together():
+    """Load `args.hf_model` into this rank's model chunks. An error on any rank raises on all."""
+    with raise_on_all_ranks():
         source = Source(args.hf_model)
         loader = _Loader(source, describe(vars(args)))
         for chunk in unwrap_model(chunks):
@@ -69,7 +69,7 @@ class _Loader:
 
     @torch.no_grad()
     def load(self, model: Any) -> None:
-        # Megatron says, for any layout, which box of which whole tensor this rank holds.
+        # Megatron says, for any layout, which shard of which full tensor this rank holds.
         group = mpu.get_data_parallel_group(with_context_parallel=True)
         state = {}
         for name, entry in model.sharded_state_dict(metadata={"dp_cp_group": group}).items():

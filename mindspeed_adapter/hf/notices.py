@@ -1,4 +1,4 @@
-"""Where a run or an import departs from the published model. None of it may pass in silence."""
+"""Where a run or an import departs from the Hugging Face model. None of it may pass in silence."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from mindspeed_adapter.hf.config import own_code
 from mindspeed_adapter.hf.source import Source
 
 
-def notices(source: Source, settings: Namespace) -> Iterator[str]:
+def notices(source: Source, args: Namespace) -> Iterator[str]:
     """`source` has been opened for a model of `settings`."""
     if code := own_code(source.config):
         theirs = source.family.architecture
@@ -15,7 +15,7 @@ def notices(source: Source, settings: Namespace) -> Iterator[str]:
     if source.quantized:
         yield f"{len(source.quantized)} FP8 tensors are dequantised, and are exported that way."
     held = sum(name.endswith(".eh_proj.weight") for name in source.shapes)
-    used = getattr(settings, "mtp_num_layers", None) or 0
+    used = getattr(args, "mtp_num_layers", None) or 0
     if held > used:
         yield (
             f"{held - used} multi-token prediction layer(s) of {source.name} are dropped. "
@@ -26,4 +26,4 @@ def notices(source: Source, settings: Namespace) -> Iterator[str]:
             "multi-token prediction shares the model's embedding and output layer, so the copies "
             "in its own layers are not read."
         )
-    yield from source.family.notices(source.config, settings)
+    yield from source.family.notices(source.config, args)

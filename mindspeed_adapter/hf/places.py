@@ -35,10 +35,10 @@ class Place(NamedTuple):
 
 
 class Places:
-    def __init__(self, folder: Path, files: MappedFiles, settings: Namespace) -> None:
-        self.folder, self.files, self.settings = folder, files, settings
+    def __init__(self, folder: Path, files: MappedFiles, args: Namespace) -> None:
+        self.folder, self.files, self.args = folder, files, args
         ranks = [[int(n) for n in re.findall(r"\d+", p.name)] for p in folder.glob("mp_rank_*")]
-        get = vars(settings).get
+        get = vars(args).get
         self.tp = get("tensor_model_parallel_size") or max(rank[0] for rank in ranks) + 1
         self.ep = get("expert_model_parallel_size") or 1
         self.etp = (get("num_experts") and get("expert_tensor_parallel_size")) or self.tp
@@ -112,7 +112,7 @@ class Places:
 
     def _module(self, path: Path, chunk: str, keys: list[str], rank: int) -> dict[str, Any]:
         """Some tensors of a file, under the names and in the layout of our layers."""
-        state, s = self.files[path].get(chunk, {}), self.settings
+        state, s = self.files[path].get(chunk, {}), self.args
         tensors = {local_name(key): state[key] for key in keys if key in state}
         module = MODULE.match(local_name(keys[0]))
         if not (module and module[1] == "experts" and self.local_experts):

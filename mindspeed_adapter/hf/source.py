@@ -94,13 +94,13 @@ class Source:
             if not self.has_weights():
                 locate(self.name, ["pytorch_model*.bin"], self.folder.name)
 
-    def open(self, settings: Namespace) -> list[WeightMapping]:
+    def open(self, args: Namespace) -> list[WeightMapping]:
         """Check the tensors against the table, and return the weights of a model of `settings`.
 
         That model may have fewer layers, and a larger vocabulary. Only headers are read.
         """
         self._index()
-        own = Namespace(**{**vars(settings), "vocab_size": self.options["vocab_size"]})
+        own = Namespace(**{**vars(args), "vocab_size": self.options["vocab_size"]})
         own.hf_num_layers = self.options["num_layers"]
         weights = list(self.family.weights(own))
         whole = list(self.family.weights(describe(self.options)))
@@ -127,10 +127,10 @@ class Source:
     def dtype(self, name: str) -> torch.dtype:
         return getattr(torch, self.dtypes.get(name) or self.dtypes[self.twins[name]])
 
-    def read(self, name: str, box: tuple[slice, ...]) -> Tensor:
-        """A box of a published tensor. It may be a view of the file."""
+    def read(self, name: str, bounds: tuple[slice, ...]) -> Tensor:
+        """A shard of a Hugging Face tensor. It may be a view of the file."""
         names = [each for each in (name, self.twins.get(name)) if each in self.paths]
-        first, *others = (self._read(each, box) for each in names)
+        first, *others = (self._read(each, bounds) for each in names)
         if others and not torch.equal(first, others[0]):
             raise AdapterError(
                 f"{self.name} has tie_word_embeddings, but {names[1]} differs from {name}. Set "
@@ -167,15 +167,15 @@ class Source:
             return self._check(name + fp8.SUFFIX, fp8.scales_shape(shape, self.block))
         return []
 
-    def _read(self, name: Any, box: tuple[slice, ...]) -> Tensor:
+    def _read(self, name: Any, bounds: tuple[slice, ...]) -> Tensor:
         file = self.files[self.paths[name]]
         values = self.files.touch(
-            (file[name] if isinstance(file, dict) else file.get_slice(name))[box]
+            (file[name] if isinstance(file, dict) else file.get_slice(name))[bounds]
         )
         if not (self.block and name in self.quantized):
             return values
         scales = self._read(name + fp8.SUFFIX, (slice(None), slice(None)))
-        return fp8.dequantise(values, scales, (box[0].start, box[1].start), self.block)
+        return fp8.dequantise(values, scales, (bounds[0].start, bounds[1].start), self.block)
 
     def _index(self) -> None:
         paths = self.weight_files()

@@ -74,8 +74,8 @@ class Sharded:
             return torch.cat([self.read(piece) for piece in weight.pieces()])
         entry = self.tensors[weight.key]
         sizes = torch.Size((1,) * len(weight.index) + weight.shape)
-        box = ChunkStorageMetadata(torch.Size(weight.index + (0,) * len(weight.shape)), sizes)
-        items = create_read_items_for_chunk_list(weight.key, entry, [box])
+        bounds = ChunkStorageMetadata(torch.Size(weight.index + (0,) * len(weight.shape)), sizes)
+        items = create_read_items_for_chunk_list(weight.key, entry, [bounds])
         if sum(math.prod(item.lengths) for item in items) != sizes.numel():
             raise AdapterError(f"{self.folder} holds only a part of {weight.name}.")
         whole = torch.empty(sizes, dtype=entry.properties.dtype)
@@ -99,9 +99,9 @@ class PerRank:
         self.folder, self.files = folder, MappedFiles(load_rank_file)
         self.arguments = _arguments(self.files[min(folder.glob("mp_rank_*")) / RANK_FILE])
 
-    def find_tensors(self, settings: Namespace) -> None:
+    def find_tensors(self, args: Namespace) -> None:
         """Only the model's sizes tell where fused and grouped tensors divide."""
-        self.places = Places(self.folder, self.files, settings)
+        self.places = Places(self.folder, self.files, args)
 
     def extra(self, weights: list[WeightMapping]) -> set[str]:
         # The last stage keeps a copy of a tied embedding.

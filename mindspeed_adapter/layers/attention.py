@@ -16,11 +16,11 @@ from megatron.core.utils import get_pg_size
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.layers.token_layout import document_offsets, token_layout
+from mindspeed_adapter.layers.token_layout import get_cu_seqlens, token_layout
 from mindspeed_adapter.ops.attention import attention
 from mindspeed_adapter.ops.attention_tiles import Options
 from mindspeed_adapter.parallel.algorithms import comm_type, ulysses_degree
-from mindspeed_adapter.parallel.context import Scheme, shared_attention
+from mindspeed_adapter.parallel.context import CommType, context_parallel_attention
 from mindspeed_adapter.parallel.layout import TokenLayout
 
 CAUSAL = (AttnMaskType.causal, AttnMaskType.padding_causal, AttnMaskType.causal_bottom_right)
@@ -63,7 +63,7 @@ class FlashAttention(MegatronModule):
         super().__init__(config)
         kind, self.group = comm_type(config, cp_comm_type), None
         degree, overlap = ulysses_degree(config, kind), config.use_cp_send_recv_overlap
-        self.scheme = Scheme(degree, kind == "all_gather", overlap)
+        self.cp_comm_type = CommType(degree, kind == "all_gather", overlap)
         if config.context_parallel_size > 1:
             self.group = pg_collection.cp if pg_collection else mpu.get_context_parallel_group()
             if get_pg_size(self.group) != config.context_parallel_size:
@@ -94,7 +94,8 @@ class FlashAttention(MegatronModule):
     ) -> Tensor:
         """query: [S, B, N, D]. key: [Sk, B, G, D]. value: [Sk, B, G, Dv]. Returns [S, B, N * Dv].
 
-        A pack has no B axis. A mask (True = hidden) hides keys on top of what the mask type hides.
+        A packed sequence has no B axis. A mask (True = hidden) hides keys on top of what the mask
+        type hides.
         """
         if attention_bias is not None:
             raise AdapterError("The adapter's attention takes no attention bias.")
@@ -112,10 +113,10 @@ class FlashAttention(MegatronModule):
         else:
             layout = self._layout(query, key, attention_mask, packed_seq_params, causal)
             attend = partial(
-                shared_attention,
+                context_parallel_attention,
                 group=self.group,
                 layout=layout,
-                scheme=self.scheme,
+                cp_comm_type=self.cp_comm_type,
                 options=options,
             )
         # Each tensor-parallel rank has other heads, so it needs other dropout masks. Under
@@ -136,7 +137,7 @@ class FlashAttention(MegatronModule):
         self, query: Tensor, key: Tensor, mask: Tensor | None, params: Any, causal: bool
     ) -> TokenLayout:
         length = len(query) * get_pg_size(self.group)
-        layout = token_layout(length, self.group, document_offsets(params))
+        layout = token_layout(length, self.group, get_cu_seqlens(params))
         needs = {
             "no attention mask. Pass None: causal attention and documents need none": mask is None,
             "as many keys as queries, so no KV cache and no cross-attention": len(key)
@@ -144,7 +145,7 @@ class FlashAttention(MegatronModule):
             "causal attention for a sliding window": causal or self.window is None,
         }
         if params is not None:
-            keys = token_layout(length, self.group, document_offsets(params, "kv"))
+            keys = token_layout(length, self.group, get_cu_seqlens(params, "kv"))
             # Padding follows its document, so only causal attention hides it.
             is_hidden = causal or layout == token_layout(length, self.group, params.cu_seqlens_q)
             is_pack = params.qkv_format == "thd" and params.cu_seqlens_q is not None
@@ -153,7 +154,8 @@ class FlashAttention(MegatronModule):
                 "the same documents for queries and keys": keys == layout,
                 "causal attention if documents are padded": is_hidden,
                 "one context-parallel size, so no local_cp_size": params.local_cp_size is None,
-                "no mRoPE in a split pack": self.group is None or not self.config.mrope_section,
+                "no mRoPE in a split packed sequence": self.group is None
+                or not self.config.mrope_section,
             }
         for need, holds in needs.items():
             if not holds:

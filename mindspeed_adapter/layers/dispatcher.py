@@ -78,7 +78,7 @@ class StagedDispatcher(MoETokenDispatcher):
             shared = _shared_output(layer, hidden)
         else:
             trip = RoundTrip(self.ep_group, [s.sent for s in stages], [s.received for s in stages])
-            trip.send(rows, probs)
+            trip.dispatch(rows, probs)
             del rows
             # Made first, so that the weights' gradients come last and hide the final transfers.
             prepared = [self._prepare(layer, stage) for stage in stages]
@@ -86,7 +86,7 @@ class StagedDispatcher(MoETokenDispatcher):
                 trip.reply(index, self._compute(prepared[index], stage, *trip.receive(index)))
             # Here it hides the last transfer of forward, and the first of backward.
             shared = _shared_output(layer, hidden)
-            rows = trip.collect()
+            rows = trip.combine()
         output = unpermute(rows, places).view_as(hidden)
         return output if shared is None else output + shared
 

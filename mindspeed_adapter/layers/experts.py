@@ -1,4 +1,4 @@
-"""Routed experts on grouped matrix products."""
+"""Routed experts on grouped matmuls."""
 
 import copy
 from collections.abc import Callable, Sequence

@@ -13,16 +13,16 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 
-from mindspeed_adapter.layers.mamba import Layer, Mixer
+from mindspeed_adapter.layers.mamba import MambaLayer, MambaMixer
 from mindspeed_adapter.layers.norm import Norm
 from mindspeed_adapter.layers.provider import layer_submodules
-from mindspeed_adapter.layers.token_layout import forget_offsets
+from mindspeed_adapter.layers.token_layout import forget_cu_seqlens
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.parallel.algorithms import ALGO, MAMBA_ALGO, check_degree
 from mindspeed_adapter.patching.swap import swapped
 
 
-class Stack(hybrid_block.HybridStack):
+class HybridStack(hybrid_block.HybridStack):
     """Its layers depend on the config, which a spec object cannot see."""
 
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
@@ -32,7 +32,7 @@ class Stack(hybrid_block.HybridStack):
             super().__init__(config, layers, **options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        forget_offsets()
+        forget_cu_seqlens()
         return super().forward(*args, **kwargs)
 
 
@@ -40,7 +40,7 @@ def _layers(config: TransformerConfig) -> hybrid_block.HybridStackSubmodules:
     mamba = MambaLayerSubmodules(
         norm=Norm,
         mixer=ModuleSpec(
-            Mixer, submodules=MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear)
+            MambaMixer, submodules=MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear)
         ),
         mamba_bda=get_bias_dropout_add,
         # Upstream fuses this norm into the projection, and stores it there.
@@ -52,13 +52,13 @@ def _layers(config: TransformerConfig) -> hybrid_block.HybridStackSubmodules:
         both, input_layernorm=IdentityOp, self_attention=IdentityOp, self_attn_bda=IdentityFuncOp
     )
     return hybrid_block.HybridStackSubmodules(
-        mamba_layer=ModuleSpec(Layer, submodules=mamba),
+        mamba_layer=ModuleSpec(MambaLayer, submodules=mamba),
         attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
         mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
     )
 
 
-STACK = ModuleSpec(Stack)
+STACK = ModuleSpec(HybridStack)
 
 
 def num_heads(settings: Any) -> int:
@@ -77,7 +77,9 @@ def check_stack(settings: Any, pattern: str) -> Iterator[str]:
     ):
         yield "A Mamba stack has no multi-token prediction, experts or MLA. Remove their flags."
     if getattr(settings, "mamba_training_ssm_states_dtype", None):
-        yield "--mamba-training-ssm-states-dtype is not supported: states are fp32. Remove it."
+        yield (
+            "--mamba-training-ssm-states-dtype is not supported: states are always summed in fp32."
+        )
     counts = (settings.recompute_norm_num_layers, settings.recompute_activation_function_num_layers)
     has_chunks = getattr(settings, "virtual_pipeline_model_parallel_size", None)
     if counts != (None, None) or (has_chunks and settings.enable_recompute_layers_per_pp_rank):

@@ -35,7 +35,7 @@ def through_output_layer(
     scale_logits: Callable[[Tensor], Tensor],
     **_: Any,
 ) -> Tensor:
-    """`function(hidden [S, B, H], weight [V / TP, H], group)` in place of the layer's product."""
+    """`function(hidden [S, B, H], weight [V / TP, H], group)` in place of the layer's matmul."""
     group = output_layer.tp_group
 
     def project(

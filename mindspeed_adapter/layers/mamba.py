@@ -5,18 +5,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.ssm import mamba_mixer
-from megatron.core.ssm.mamba_layer import MambaLayer
+from megatron.core.ssm import mamba_layer, mamba_mixer
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.layers.recompute import DiscardedOutput
-from mindspeed_adapter.layers.token_layout import document_offsets, positions_in_documents
+from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
+from mindspeed_adapter.layers.token_layout import get_cu_seqlens, positions_in_documents
 from mindspeed_adapter.ops.gated_norm import gated_norm
 from mindspeed_adapter.ops.ssd import Scan
-from mindspeed_adapter.parallel.state_passing import shared_conv, shared_scan
+from mindspeed_adapter.parallel.state_passing import context_parallel_conv, context_parallel_scan
 from mindspeed_adapter.patching.swap import swapped
 
 
@@ -41,7 +40,7 @@ class GatedNorm(torch.nn.Module):
         )
 
 
-class Mixer(mamba_mixer.MambaMixer):
+class MambaMixer(mamba_mixer.MambaMixer):
     """Megatron's class makes, initialises and stores the parameters. Only `forward` is ours."""
 
     def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
@@ -71,7 +70,9 @@ class Mixer(mamba_mixer.MambaMixer):
         gate, xBC, dt = projected.split((inner, inner + 2 * state, heads), -1)
         positions = self._positions(projected, packed_seq_params)
 
-        xBC = shared_conv(xBC, self.conv1d_weight.squeeze(1), self.conv1d_bias, positions, group)
+        xBC = context_parallel_conv(
+            xBC, self.conv1d_weight.squeeze(1), self.conv1d_bias, positions, group
+        )
         x, B, C = xBC.split((inner, state, state), -1)
         scan = Scan(
             x.unflatten(-1, (heads, -1)),
@@ -83,11 +84,15 @@ class Mixer(mamba_mixer.MambaMixer):
             self.chunk_size,
             None if positions is None else positions == 0,
         )
-        inputs = (shared_scan(scan, group).flatten(2), gate, self.config.mamba_norm_epsilon)
+        inputs = (
+            context_parallel_scan(scan, group).flatten(2),
+            gate,
+            self.config.mamba_norm_epsilon,
+        )
 
         if not self.config.recompute_activation_function:
             return self.out_proj(self.norm(*inputs))
-        discarded = DiscardedOutput()
+        discarded = CheckpointWithoutOutput()
         out, bias = self.out_proj(discarded.checkpoint(self.norm, *inputs))
         discarded.discard_output_and_register_recompute(out)
         return out, bias
@@ -100,13 +105,15 @@ class Mixer(mamba_mixer.MambaMixer):
                     "Pass the batch's cu_seqlens as packed_seq_params, as pretrain_mamba.py does."
                 )
             return None
-        offsets = document_offsets(params)
-        if offsets is None or x.shape[1] != 1 or params.local_cp_size is not None:
-            raise AdapterError("Mamba needs a pack's cu_seqlens_q, batch 1, and no local_cp_size.")
-        return positions_in_documents(len(x), offsets, self.pg_collection.cp, x.device)
+        cu_seqlens = get_cu_seqlens(params)
+        if cu_seqlens is None or x.shape[1] != 1 or params.local_cp_size is not None:
+            raise AdapterError(
+                "Mamba needs a packed sequence's cu_seqlens_q, batch 1, and no local_cp_size."
+            )
+        return positions_in_documents(len(x), cu_seqlens, self.pg_collection.cp, x.device)
 
 
-class Layer(MambaLayer):
+class MambaLayer(mamba_layer.MambaLayer):
     """Adds the recomputation of its norm."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -114,7 +121,7 @@ class Layer(MambaLayer):
         is_selected = config.recompute_granularity == "selective"
         if not (config.recompute_norm or (is_selected and "layernorm" in config.recompute_modules)):
             return super().forward(*args, **kwargs)
-        discarded = DiscardedOutput()
+        discarded = CheckpointWithoutOutput()
         with swapped(self.norm, forward=partial(discarded.checkpoint, self.norm.forward)):
             out = super().forward(*args, **kwargs)
         discarded.discard_output_and_register_recompute(out)

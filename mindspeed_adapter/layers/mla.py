@@ -15,14 +15,14 @@ from megatron.core.transformer.multi_latent_attention import (
 from torch import Tensor
 
 from mindspeed_adapter.layers.overlapped_linear import column_by_block
-from mindspeed_adapter.layers.recompute import DiscardedOutput
+from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
 from mindspeed_adapter.layers.replicated_linear import ReplicatedLinear
 from mindspeed_adapter.layers.rope import rotate
-from mindspeed_adapter.layers.token_layout import document_offsets, packed_angles
+from mindspeed_adapter.layers.token_layout import get_cu_seqlens, packed_freqs
 from mindspeed_adapter.patching.swap import swapped
 
 
-class LatentAttention(MultiLatentAttention):
+class MLASelfAttention(MultiLatentAttention):
     """Supplies the queries, keys and values. The base class attends, and projects the output.
 
     The down-projections are whole on every rank, and the up-projections are split by head.
@@ -100,31 +100,31 @@ class LatentAttention(MultiLatentAttention):
             shared_key = share(shared_key, group=self.tp_group)
 
         length = len(shared_key)
-        angles, mscale = self._angles(hidden_states, length, inference_context, packed_seq_params)
-        inputs = (q_latent, kv_latent, shared_key, angles, mscale)
+        freqs, mscale = self._freqs(hidden_states, length, inference_context, packed_seq_params)
+        inputs = (q_latent, kv_latent, shared_key, freqs, mscale)
         if self.recompute_up_proj:
-            self.qkv_up_checkpoint = DiscardedOutput()  # The base class discards it.
+            self.qkv_up_checkpoint = CheckpointWithoutOutput()  # The base class discards it.
             query, key, value = self.qkv_up_checkpoint.checkpoint(self._expand, *inputs)
         else:
             query, key, value = self._expand(*inputs)
         return query, key, value, q_latent, kv_latent
 
-    def _angles(
+    def _freqs(
         self, hidden_states: Tensor, length: int, context: Any, pack: Any
     ) -> tuple[Tensor, float]:
         """This rank's angles, [length, 1, 1, R], and YaRN's multiplier."""
         rotary = self.rotary_pos_emb
-        offsets = document_offsets(pack)
+        cu_seqlens = get_cu_seqlens(pack)
         rows = rotary.get_rotary_seq_len(context, None, hidden_states, self.config, pack)
-        made = rotary(rows, packed_seq=offsets is not None)
-        angles, mscale = made if self.config.rope_type == "yarn" else (made, 1.0)
-        if offsets is not None:
-            return packed_angles(angles, length, offsets, self.pg_collection.cp), mscale
+        made = rotary(rows, packed_seq=cu_seqlens is not None)
+        freqs, mscale = made if self.config.rope_type == "yarn" else (made, 1.0)
+        if cu_seqlens is not None:
+            return packed_freqs(freqs, length, cu_seqlens, self.pg_collection.cp), mscale
         start = 0 if context is None else context.sequence_len_offset
-        return angles[start : start + length], mscale
+        return freqs[start : start + length], mscale
 
     def _expand(
-        self, q_latent: Tensor, kv_latent: Tensor, shared_key: Tensor, angles: Tensor, mscale: float
+        self, q_latent: Tensor, kv_latent: Tensor, shared_key: Tensor, freqs: Tensor, mscale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         config, heads = self.config, self.num_attention_heads_per_partition
         widths = (config.qk_head_dim, config.qk_pos_emb_head_dim)
@@ -136,8 +136,8 @@ class LatentAttention(MultiLatentAttention):
             )
         widths = (config.qk_head_dim, config.v_head_dim)
         k_plain, value = self._project(self.kv_layernorm, self.linear_kv_up_proj, kv_latent, widths)
-        k_rotary = self._rotate(shared_key.unsqueeze(2), angles, mscale).expand(-1, -1, heads, -1)
-        query = torch.cat((q_plain, self._rotate(q_rotary, angles, mscale)), -1)
+        k_rotary = self._rotate(shared_key.unsqueeze(2), freqs, mscale).expand(-1, -1, heads, -1)
+        query = torch.cat((q_plain, self._rotate(q_rotary, freqs, mscale)), -1)
         return query, torch.cat((k_plain, k_rotary), -1), value.contiguous()
 
     def _project(self, norm: Any, linear: Any, latent: Tensor, widths: tuple) -> list[Tensor]:
@@ -145,7 +145,7 @@ class LatentAttention(MultiLatentAttention):
         latent = latent if self.config.qk_layernorm else latent.contiguous()
         if not self.config.recompute_norm:
             return self._by_head(linear, norm(latent), widths)
-        discarded = DiscardedOutput()
+        discarded = CheckpointWithoutOutput()
         blocks = self._by_head(linear, discarded.checkpoint(norm, latent), widths)
         discarded.discard_output_and_register_recompute(blocks[0])
         return blocks
@@ -159,17 +159,17 @@ class LatentAttention(MultiLatentAttention):
         with swapped(linear, _forward_impl=partial(column_by_block, linear, widths)):
             return [block.unflatten(2, heads) for block in linear(x)[0]]
 
-    def _rotate(self, x: Tensor, angles: Tensor, mscale: float) -> Tensor:
+    def _rotate(self, x: Tensor, freqs: Tensor, mscale: float) -> Tensor:
         """Rotate adjacent channels. Megatron also moves them apart, which changes no score."""
         if self.config.use_fused_rotary_pos_emb:
-            return rotate(x, angles, mscale, interleaved=True, from_halves=True)
+            return rotate(x, freqs, mscale, interleaved=True, from_halves=True)
         group = self.pg_collection.cp
-        return apply_rotary_pos_emb(x, angles, self.config, None, mscale, group, True)
+        return apply_rotary_pos_emb(x, freqs, self.config, None, mscale, group, True)
 
 
 def share_rotary(model: torch.nn.Module) -> None:
     """Give a model's MLA layers one rotary module, so that they compute and keep one table."""
-    layers = [module for module in model.modules() if isinstance(module, LatentAttention)]
+    layers = [module for module in model.modules() if isinstance(module, MLASelfAttention)]
     for layer in layers:
         if layer.config is layers[0].config:
             layer.rotary_pos_emb = layers[0].rotary_pos_emb

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
-from mindspeed_adapter.layers.recompute import DiscardedOutput
+from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
 from mindspeed_adapter.ops.swiglu import swiglu
 
 
@@ -32,7 +32,7 @@ def mlp_forward(
     activate = _fused_swiglu if is_fused else partial(_upstream_activation, upstream, mlp)
     inner, bias = mlp.linear_fc1(hidden)
     if config.recompute_activation_function:
-        discarded = DiscardedOutput()
+        discarded = CheckpointWithoutOutput()
         out, bias = mlp.linear_fc2(discarded.checkpoint(activate, inner, bias, scale))
         discarded.discard_output_and_register_recompute(out)
     else:

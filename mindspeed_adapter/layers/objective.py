@@ -44,9 +44,9 @@ def summed(x: Tensor, group: Any) -> Tensor:
 def unpack_samples(
     unflatten: Callable, layer: Any, hidden: Tensor, padding: Tensor | None, params: Any
 ) -> tuple:
-    """A pack [T, 1, H] as [S, B, H], for an expert layer that balances each sample by itself.
+    """Packed [T, 1, H] as [S, B, H], for an expert layer that balances each sample by itself.
 
-    Where a rank holds a slice of the pack, it trades that for a slice of each sample.
+    Where a rank holds a slice of the packed sequence, it trades that for a slice of each sample.
     """
     local = _local_samples(layer, params)
     slices = math.prod(group.size() for group in _slicing_groups(layer))
@@ -82,7 +82,7 @@ def _local_samples(layer: Any, params: Any) -> SimpleNamespace | None:
 
 
 def _slicing_groups(layer: Any) -> list[Any]:
-    """The groups that cut a pack with no regard to its samples, innermost first."""
+    """The groups that split a packed sequence with no regard to its samples, innermost first."""
     groups = layer.pg_collection
     slices = ((groups.tp, layer.config.sequence_parallel), (groups.cp, is_contiguous()))
     return [group for group, is_sliced in slices if is_sliced and get_pg_size(group) > 1]

@@ -1,4 +1,4 @@
-"""Megatron's tensor-parallel linear layers, and their adapters, on the overlapped products."""
+"""Megatron's tensor-parallel linear layers, and their adapters, on the overlapped matmuls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def column(linear: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **_:
 def column_by_block(
     linear: Any, widths: Sequence[int], input: Tensor, weight: Tensor, **_: Any
 ) -> tuple[Tensor, ...]:
-    """The same for a layer with no bias or adapter, as one product for each block of a head."""
+    """The same for a layer with no bias or adapter, as one matmul for each block of a head."""
     return column_product(input, weight, _link(linear), widths)
 
 
@@ -45,7 +45,7 @@ def _add_adapter(linear: Any, x: Tensor, out: Tensor) -> Tensor:
     """LoRA's collective stands between its factors, where a token has only r channels."""
     if not hasattr(linear, "lora_A"):
         return out
-    is_column = linear.lora_cut == "lora_B"
+    is_column = linear.lora_sharded == "lora_B"
     if linear.sequence_parallel:
         A, B = linear.factors()
         gather = tp.gather_from_sequence_parallel_region

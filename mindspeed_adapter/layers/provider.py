@@ -18,7 +18,7 @@ from megatron.core.transformer.torch_norm import L2Norm
 
 from mindspeed_adapter.layers.attention import CoreAttention
 from mindspeed_adapter.layers.experts import GroupedExperts
-from mindspeed_adapter.layers.mla import LatentAttention
+from mindspeed_adapter.layers.mla import MLASelfAttention
 from mindspeed_adapter.layers.norm import Norm
 
 
@@ -62,7 +62,7 @@ def layer_submodules(
         fused = {"input_layernorm": "self_attention.linear_qkv"}
     if not num_experts:  # A router reads this norm too.
         fused["pre_mlp_layernorm"] = "mlp.linear_fc1"
-    attention = LatentAttention if is_mla else SelfAttention
+    attention = MLASelfAttention if is_mla else SelfAttention
     return TransformerLayerSubmodules(
         input_layernorm=norm,
         self_attention=ModuleSpec(attention, {"attn_mask_type": AttnMaskType.causal}, submodules),

@@ -43,7 +43,7 @@ def config_of_chunk(block: Any) -> Any:
     return config
 
 
-class DiscardedOutput:
+class CheckpointWithoutOutput:
     """Has the interface of Megatron's `CheckpointWithoutOutput`.
 
     The function runs under ordinary autograd, so every gradient flows as it would without this.

@@ -14,7 +14,7 @@ _last: tuple[Any, tuple, Tensor, Tensor] | None = None
 
 
 def rotate(
-    x: Tensor, angles: Tensor, mscale: float, interleaved: bool, from_halves: bool = False
+    x: Tensor, freqs: Tensor, mscale: float, interleaved: bool, from_halves: bool = False
 ) -> Tensor:
     """x: [S, B, N, D]. angles: [S, 1 or B, 1, R]. `mscale` multiplies the rotated channels.
 
@@ -22,20 +22,20 @@ def rotate(
     """
     global _last
     # Recomputation passes another tensor on the same bytes, so the storage is what identifies it.
-    storage = angles.untyped_storage()
-    version = None if angles.is_inference() else angles._version
-    key = (angles.storage_offset(), angles.shape, angles.stride(), version)
+    storage = freqs.untyped_storage()
+    version = None if freqs.is_inference() else freqs._version
+    key = (freqs.storage_offset(), freqs.shape, freqs.stride(), version)
     settings = (*key, x.dtype, from_halves, torch.is_inference_mode_enabled())
     last = _last
     if last is None or last[0] is not storage or last[1] != settings:
         if from_halves:
-            angles = torch.stack(angles.chunk(2, -1), -1).flatten(-2)
-        last = _last = (storage, settings, angles.cos().to(x.dtype), angles.sin().to(x.dtype))
+            freqs = torch.stack(freqs.chunk(2, -1), -1).flatten(-2)
+        last = _last = (storage, settings, freqs.cos().to(x.dtype), freqs.sin().to(x.dtype))
     out = rope(x, last[2], last[3], interleaved)
     if mscale == 1:
         return out
     # Not folded into the tables, since the NPU kernel takes those only within [-1, 1].
-    width = angles.shape[-1]
+    width = freqs.shape[-1]
     if width == out.shape[-1]:
         return out * mscale
     return torch.cat((out[..., :width] * mscale, out[..., width:]), dim=-1)

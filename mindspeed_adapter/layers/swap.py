@@ -1,6 +1,6 @@
 """Keeping what a layer saves for backward on the host, between its forward and its backward.
 
-Whole storages travel, so views that share one are copied once and come back with their strides.
+Whole storages are sent, so views that share one are copied once and come back with their strides.
 """
 
 import functools
@@ -118,7 +118,7 @@ def run_swapping(forward: Callable[[], Any], modules: list[Any], hidden: Tensor)
             block.send()
 
     def prefetch(_: Any) -> None:
-        """They travel during the MLP's backward, in the order in which they are needed."""
+        """They are sent during the MLP's backward, in the order in which they are needed."""
         for block in reversed(list(blocks.values())):
             block.fetch()
 

@@ -18,7 +18,7 @@ CONTIGUOUS_ALGORITHMS = ("mamba_cp_algo",)
 # Megatron's helpers for batches, angles and shifts are given no config, so the choice is kept here.
 _is_contiguous = False
 _ends: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
-_last_angles: tuple[Tensor, tuple, Tensor] | None = None
+_last_freqs: tuple[Tensor, tuple, Tensor] | None = None
 
 
 def choose_layout(config: Any) -> None:
@@ -30,7 +30,7 @@ def choose_layout(config: Any) -> None:
 
 
 def is_contiguous() -> bool:
-    """Whether each rank holds one slice of a sequence or pack, and not the zigzag."""
+    """Whether each rank holds one slice of a sequence, packed or not, and not the zigzag."""
     return _is_contiguous
 
 
@@ -43,7 +43,7 @@ def token_layout(length: int, group: Any, cu_seqlens: Tensor | None = None) -> T
 _layout = functools.lru_cache(64)(TokenLayout.of)
 
 
-def forget_offsets() -> None:
+def forget_cu_seqlens() -> None:
     """A collective can refill a tensor without changing its version, so trust it for one pass."""
     _ends.clear()
 
@@ -57,7 +57,7 @@ def _on_host(cu_seqlens: Tensor) -> tuple[int, ...]:
     return known[1]
 
 
-def document_offsets(params: Any, side: str = "q") -> Tensor | None:
+def get_cu_seqlens(params: Any, side: str = "q") -> Tensor | None:
     """Where the documents of a `PackedSeqParams` lie, with any padding at their ends."""
     if params is None:
         return None
@@ -65,7 +65,7 @@ def document_offsets(params: Any, side: str = "q") -> Tensor | None:
     return getattr(params, f"cu_seqlens_{side}") if padded is None else padded
 
 
-def own_tokens(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None = None) -> Tensor:
+def cp_shard(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None = None) -> Tensor:
     """This rank's part of a whole sequence."""
     layout = token_layout(x.shape[dim], group, cu_seqlens)
     return x.index_select(dim, _positions(layout, get_pg_rank(group), x.device))
@@ -93,36 +93,36 @@ def _positions_in_documents(layout: TokenLayout, rank: int, device: torch.device
 
 def shard_batch(batch: dict[str, Any], group: Any) -> dict[str, Any]:
     """Keep this rank's tokens of each [B, S] entry. Offsets, a row to a sample, stay whole."""
-    offsets = batch.get("cu_seqlens_padded")
-    offsets = batch.get("cu_seqlens") if offsets is None else offsets
-    rows = [None] if offsets is None else list(torch.atleast_2d(offsets))
+    cu_seqlens = batch.get("cu_seqlens_padded")
+    cu_seqlens = batch.get("cu_seqlens") if cu_seqlens is None else cu_seqlens
+    rows = [None] if cu_seqlens is None else list(torch.atleast_2d(cu_seqlens))
     for name, x in batch.items():
         if isinstance(x, Tensor) and x.dim() > 1 and not name.startswith("cu_seqlens"):
             dim = 2 if name == "attention_mask" else 1
             samples = zip(x.chunk(len(rows)), rows, strict=True)
-            batch[name] = torch.cat([own_tokens(each, dim, group, row) for each, row in samples])
+            batch[name] = torch.cat([cp_shard(each, dim, group, row) for each, row in samples])
     return batch
 
 
-def packed_angles(angles: Tensor, tokens: int, cu_seqlens: Tensor, group: Any) -> Tensor:
+def packed_freqs(freqs: Tensor, tokens: int, cu_seqlens: Tensor, group: Any) -> Tensor:
     """The rotary angles of a rank's `tokens`, from a table [at least the longest document, ...].
 
-    As in Megatron, a table as long as the pack has a row for each token.
+    As in Megatron, a table as long as the packed sequence has a row for each token.
     """
-    global _last_angles
+    global _last_freqs
     layout = token_layout(tokens * get_pg_size(group), group, cu_seqlens)
     used = _on_host(cu_seqlens)[-1]
-    index = _angle_rows(layout, get_pg_rank(group), len(angles), used, angles.device)
+    index = _freq_rows(layout, get_pg_rank(group), len(freqs), used, freqs.device)
     # The same tensor for every layer lets the fused operator reuse its cosines and sines.
     key = (layout, torch.is_inference_mode_enabled())
-    last = _last_angles
-    if angles.requires_grad or last is None or last[0] is not angles or last[1] != key:
-        last = _last_angles = (angles, key, angles.index_select(0, index))
+    last = _last_freqs
+    if freqs.requires_grad or last is None or last[0] is not freqs or last[1] != key:
+        last = _last_freqs = (freqs, key, freqs.index_select(0, index))
     return last[2]
 
 
 @functools.lru_cache(64)
-def _angle_rows(
+def _freq_rows(
     layout: TokenLayout, rank: int, rows: int, used: int, device: torch.device
 ) -> Tensor:
     lengths = (b - a for a, b in zip((0, *layout.ends), layout.ends, strict=False) if b <= used)
@@ -133,7 +133,9 @@ def _angle_rows(
         )
     with torch.inference_mode(False):
         index = layout.positions([rank]) if rows == used else layout.positions_in_documents(rank)
-        return index.clamp_(max=rows - 1).to(device)  # Only padding after the pack can exceed it.
+        return index.clamp_(max=rows - 1).to(
+            device
+        )  # Only padding after the packed sequence can exceed it.
 
 
 def shift_left(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None) -> Tensor:
@@ -150,4 +152,4 @@ def shift_left(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None) -> Te
         whole = whole.index_select(0, orders(layout, range(size), x.device)[0])
     last = torch.tensor(layout.ends, device=x.device) - 1
     whole = whole.roll(-1, 0).index_fill_(0, last, 0).movedim(0, dim)
-    return own_tokens(whole, dim, group, cu_seqlens)
+    return cp_shard(whole, dim, group, cu_seqlens)

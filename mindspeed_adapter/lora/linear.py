@@ -1,7 +1,7 @@
 """A linear layer whose output gains (alpha / r) B A x.
 
 The factors are parameters of the layer itself, so its weight keeps its name. Tensor parallelism
-cuts the factor that lies along the weight's cut. Every rank has the other whole.
+splits the factor that lies along the weight's `partition_dim`. Every rank has the other whole.
 """
 
 import functools
@@ -21,15 +21,15 @@ LINEARS = (ColumnParallelLinear, RowParallelLinear, ReplicatedLinear)
 BY_ROW = ("lora_B", "weight", "bias")
 
 
-def adapt(linear: Any, config: Any, blocks: list[int], seed: int) -> None:
+def adapt(linear: Any, config: Any, partition_sizes: list[int], seed: int) -> None:
     """`blocks` are the rows of the projections that this rank's weight joins, if it joins any."""
-    weight, cut = linear.weight, None
+    weight, sharded = linear.weight, None
     rows, columns = weight.shape
     rank, size = 0, 1
     if isinstance(linear, RowParallelLinear):
-        cut, rank, size = "lora_A", linear.tp_group.rank(), linear.tp_group.size()
+        sharded, rank, size = "lora_A", linear.tp_group.rank(), linear.tp_group.size()
     elif isinstance(linear, ColumnParallelLinear):
-        cut = "lora_B"
+        sharded = "lora_B"
     # As PEFT starts. Drawn whole and on the host, so that the layout does not change it.
     bound, generator = (columns * size) ** -0.5, torch.Generator().manual_seed(seed)
     A = torch.empty(config.lora_r, columns * size).uniform_(-bound, bound, generator=generator)
@@ -37,8 +37,8 @@ def adapt(linear: Any, config: Any, blocks: list[int], seed: int) -> None:
     for name, values in factors.items():
         parameter = torch.nn.Parameter(values.to(weight).contiguous())
         # `allreduce` tells an expert's parameters from the others.
-        marks = ["allreduce"] + ["sequence_parallel"] * (cut is None)
-        if name == cut:
+        marks = ["allreduce"] + ["sequence_parallel"] * (sharded is None)
+        if name == sharded:
             marks += [
                 "tensor_model_parallel",
                 "partition_dim",
@@ -47,7 +47,7 @@ def adapt(linear: Any, config: Any, blocks: list[int], seed: int) -> None:
             ]
         vars(parameter).update({mark: vars(weight)[mark] for mark in marks if mark in vars(weight)})
         linear.register_parameter(name, parameter)
-    linear.lora_cut, linear.lora_blocks = cut, blocks
+    linear.lora_sharded, linear.lora_partition_sizes = sharded, partition_sizes
     linear.lora_scale, linear.lora_fusion = config.lora_alpha / config.lora_r, config.lora_fusion
     linear.__class__ = _adapted_class(linear.__class__)
 
@@ -58,15 +58,15 @@ def _adapted_class(base: type) -> type:
 
 
 class Adapted:
-    """Stands before the layer's own class, which still does the collectives around the product."""
+    """Stands before the layer's own class, which still does the collectives around the matmul."""
 
     def factors(self: Any) -> tuple[Tensor, Tensor]:
         """A and B. Each rank sees a part of the whole factor's gradient, so backward sums it."""
         A, B = self.lora_A, self.lora_B
-        if self.lora_cut is None or self.tp_group.size() == 1:
+        if self.lora_sharded is None or self.tp_group.size() == 1:
             return A, B
         share = tensor_parallel.copy_to_tensor_model_parallel_region
-        if self.lora_cut == "lora_A":
+        if self.lora_sharded == "lora_A":
             return A, share(B, self.tp_group)
         return share(A, self.tp_group), B
 
@@ -89,7 +89,7 @@ class Adapted:
             input, low = gather(input, group=self.tp_group), gather(low, group=self.tp_group)
         if not self.lora_fusion:
             return F.linear(input, weight, bias) + F.linear(low * self.lora_scale, B)
-        # The second product accumulates into the first. Adding B A to a half-precision weight
+        # The second matmul accumulates into the first. Adding B A to a half-precision weight
         # instead would round a small update away.
         out = F.linear(input.flatten(0, -2), weight, bias)
         out = torch.addmm(out, low.flatten(0, -2), B.T, alpha=self.lora_scale)
@@ -98,7 +98,7 @@ class Adapted:
     def sharded_state_dict(
         self: Any, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None
     ) -> dict[str, Any]:
-        name = self.lora_cut
+        name = self.lora_sharded
         axes = {"lora_A": {"lora_A": 1, "weight": 1}, "lora_B": dict.fromkeys(BY_ROW, 0), None: {}}
         state = make_sharded_tensors_for_checkpoint(
             self.state_dict(keep_vars=True),
@@ -108,8 +108,10 @@ class Adapted:
             tp_group=self.tp_group if name else mpu.get_tensor_model_parallel_group(),
             dp_cp_group=metadata["dp_cp_group"],
         )
-        if self.lora_blocks:
-            suffixes = [str(index) for index in range(len(self.lora_blocks))]
-            cut = state[prefix + name]
-            state[prefix + name] = _split_tensor_factory(cut, self.lora_blocks, suffixes, 0)
+        if self.lora_partition_sizes:
+            suffixes = [str(index) for index in range(len(self.lora_partition_sizes))]
+            sharded = state[prefix + name]
+            state[prefix + name] = _split_tensor_factory(
+                sharded, self.lora_partition_sizes, suffixes, 0
+            )
         return state

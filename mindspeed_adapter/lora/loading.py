@@ -14,8 +14,8 @@ from mindspeed_adapter.checkpoints.folder import RELEASE
 from mindspeed_adapter.checkpoints.locate import locate, read_index
 from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION, is_adapter, weight_names
 from mindspeed_adapter.checkpoints.pickles import load_rank_file
+from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.checkpoints.saved_model import read_common_state
-from mindspeed_adapter.checkpoints.together import gather, together
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import flag_of, log_rank_0
 from mindspeed_adapter.models.weights import EMBEDDING
@@ -127,7 +127,7 @@ def _inspect(args: Namespace, root: str | None, is_required: bool = False) -> St
     if found is None:
         return None
     is_release = found.iteration == RELEASE
-    with together():
+    with raise_on_all_ranks():
         if found.format == "torch":
             state = load_rank_file(get_checkpoint_name(root, found.iteration, is_release))
             keys = weight_names(state)

@@ -27,7 +27,7 @@ def add_adapters(model: Any) -> None:
         _seen.add(name)
         if any(_matches(name, target) for target in config.lora_target_modules):
             seed = zlib.crc32(f"{torch.initial_seed()} {number} {name}".encode())
-            adapt(linear, config, _blocks(name, linear, config), seed)
+            adapt(linear, config, _partition_sizes(name, linear, config), seed)
     for module in model.modules():
         if hasattr(module, "expert_bias"):  # An adapter could not carry its updates.
             module.frozen_expert_bias = True
@@ -56,7 +56,7 @@ def _matches(name: str, target: str) -> bool:
     return (own == last or (last == "linear_qkv" and own in LATENT)) and set(holders) <= set(path)
 
 
-def _blocks(name: str, linear: Any, config: Any) -> list[int]:
+def _partition_sizes(name: str, linear: Any, config: Any) -> list[int]:
     if name.endswith("linear_fc1") and config.gated_linear_unit:
         return [len(linear.weight) // 2] * 2
     return list(getattr(linear.weight, "partition_sizes", ()))

@@ -1,1 +1,1 @@
-"""Operators. Each calls its torch_npu kernel on an NPU, and a portable implementation elsewhere."""
+"""Operators. Each calls its torch_npu kernel on an NPU, and a fallback elsewhere."""

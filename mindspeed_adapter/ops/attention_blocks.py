@@ -1,4 +1,4 @@
-"""Portable attention for any mask, window and dropout, one block of queries at a time."""
+"""Fallback attention for any mask, window and dropout, one block of queries at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

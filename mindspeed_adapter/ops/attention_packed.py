@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_adapter.ops import attention_tiles_npu, attention_tiles_portable
+from mindspeed_adapter.ops import attention_tiles_fallback, attention_tiles_npu
 from mindspeed_adapter.ops.attention_npu import kernel_limits
 from mindspeed_adapter.ops.attention_tiles import Options, Spans, Tiles
 from mindspeed_adapter.ops.dispatch import at_least_fp32, use_kernel
@@ -26,7 +26,7 @@ def packed_attention(
     dropout: float = 0.0,
     pad_value: bool = True,
 ) -> Tensor:
-    """`attention` within each document of a pack, with no mask.
+    """`attention` within each document of a packed sequence, with no mask.
 
     query: [T, 1, N, D]. key: [T, 1, G, D]. value: [T, 1, G, Dv]. Returns [T, 1, N, Dv].
     ends: where each document ends, rising to T.
@@ -41,7 +41,7 @@ def packed_attention(
 
 def _backend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
     is_fused = use_kernel("attention", query, kernel_limits(query, key, value, options.dropout))
-    return attention_tiles_npu if is_fused else attention_tiles_portable
+    return attention_tiles_npu if is_fused else attention_tiles_fallback
 
 
 class _Packed(torch.autograd.Function):

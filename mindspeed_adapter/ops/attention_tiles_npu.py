@@ -22,7 +22,7 @@ LANES = 8  # The kernel stores each statistic this many times.
 def forward(
     query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, options: Options
 ) -> tuple[Tensor, Tensor, list]:
-    """See `attention_tiles_portable.forward`."""
+    """See `attention_tiles_fallback.forward`."""
     heads, value_width = query.shape[2], value.shape[-1]
     (value,) = _padded(key, options, value)
     outs, sums, replay = [], [], []
@@ -49,7 +49,7 @@ def backward(
     options: Options,
     replay: list,
 ) -> list[Tensor]:
-    """See `attention_tiles_portable.backward`."""
+    """See `attention_tiles_fallback.backward`."""
     value_width = value.shape[-1]
     value, out, grad = _padded(key, options, value, out, grad)
     results = []

@@ -1,4 +1,4 @@
-"""Choosing between the NPU kernel and the portable implementation."""
+"""Choosing between the NPU kernel and the fallback."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ def use_kernel(operator: str, tensor: torch.Tensor, limits: dict[str, bool] | No
     """Whether `tensor` is on an NPU and within the kernel's documented limits.
 
     `limits` maps what the kernel needs, in words, to whether it holds. Each reason for running
-    the portable implementation is logged once.
+    the fallback is logged once.
     """
     if tensor.device.type != "npu":
         _log_once(logging.INFO, operator, f"the device is {tensor.device.type}")

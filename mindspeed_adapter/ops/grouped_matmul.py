@@ -1,4 +1,4 @@
-"""Matrix products over consecutive groups of rows, each group with a weight of its own.
+"""Matmuls over consecutive groups of rows, each group with a weight of its own.
 
 The NPU operator has no derivative, so the backward here serves both implementations.
 """
@@ -97,7 +97,7 @@ class _WeightGradients(torch.autograd.Function):
 
 
 def _use_kernel(x: Tensor, width: int, groups: Groups) -> bool:
-    if len(groups.sizes) == 1 or not len(x):  # One plain product, or none: no reason to warn.
+    if len(groups.sizes) == 1 or not len(x):  # One plain matmul, or none: no reason to warn.
         return False
     limits = {
         "at most 128 groups": len(groups.sizes) <= 128,

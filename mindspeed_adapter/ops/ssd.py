@@ -1,9 +1,9 @@
-"""Mamba2's scan, as matrix products over chunks of tokens (the SSD form).
+"""Mamba2's scan, as matmuls over chunks of tokens (the SSD form).
 
 For each head:  h[t] = exp(dt[t] A) h[t-1] + dt[t] x[t] B[t]ᵀ,  y[t] = h[t] C[t] + D x[t].
 
 S tokens, batch b, H heads of width P, G groups of R = H / G heads, state width N, and c chunks of
-Q tokens, which make n = c * b * G products. torch_npu has no scan, so this is the NPU's
+Q tokens, which make n = c * b * G matmuls. torch_npu has no scan, so this is the NPU's
 path too.
 """
 
@@ -16,7 +16,7 @@ from mindspeed_adapter.ops.ssd_chunks import ChunkStates, FromStates, WithinChun
 
 # A log-decay whose exponential is exactly 0 in every dtype, and whose sums stay finite.
 RESET = -1e4
-# States pass through this many chunks in one product, whose cost is quadratic in them.
+# States pass through this many chunks in one matmul, whose cost is quadratic in them.
 SPAN = 32
 
 
@@ -43,7 +43,7 @@ def ssd_scan(
 
 
 class Scan:
-    """The scan in steps, so that a state can travel while `local_output` is computed.
+    """The scan in steps, so that a state can be sent while `local_output` is computed.
 
     From an initial state h, the last one is `final + decay * h`. decay: [b, H, 1, 1].
     """
@@ -62,16 +62,16 @@ class Scan:
         self.length, self.batch, groups = len(x), x.shape[1], B.shape[2]
         chunk = min(chunk, self.length)
 
-        def cut(tensor: Tensor) -> Tensor:
+        def chunked(tensor: Tensor) -> Tensor:
             """[S, b, H or G, K] to [n, Q, R or 1, K]. Padding has dt = 0, so it is inert."""
             if padding := -self.length % chunk:
                 tensor = F.pad(tensor, (0, 0, 0, 0, 0, 0, 0, padding))
             tensor = tensor.unflatten(2, (groups, -1)).unflatten(0, (-1, chunk))
             return tensor.movedim(1, 3).flatten(0, 2)
 
-        self.x, self.B, self.C = cut(x), cut(B).squeeze(2), cut(C).squeeze(2)
+        self.x, self.B, self.C = chunked(x), chunked(B).squeeze(2), chunked(C).squeeze(2)
         self.D = D.view(groups, 1, -1, 1)
-        self.dt = cut(at_least_fp32(dt)[..., None]).squeeze(3).mT.contiguous()
+        self.dt = chunked(at_least_fp32(dt)[..., None]).squeeze(3).mT.contiguous()
         log_decay = self.dt.view(-1, self.batch, len(A), chunk) * at_least_fp32(A)[:, None]
         if starts is not None:
             starts = F.pad(starts, (0, -self.length % chunk)).view(-1, 1, 1, chunk)
@@ -128,7 +128,7 @@ def _pass_states(added: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
 
 @constant
 def _before_and_after(size: int) -> Tensor:
-    """[Q, 2 Q]: a product with it sums up to each token, and then over the tokens after each."""
+    """[Q, 2 Q]: a matmul with it sums up to each token, and then over the tokens after each."""
     ones = torch.ones(size, size)
     return torch.cat((ones.triu(), ones.tril(-1)), 1)
 

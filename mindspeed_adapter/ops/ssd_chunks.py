@@ -1,7 +1,7 @@
 """The three matrix stages of the scan. Each keeps only its inputs for backward.
 
 x: [n, Q, R, P]. Numbers of a head and token: [n, R, Q], in at least fp32. B, C: [n, Q, N].
-States: [n, R * P, N]. Products run in x's dtype.
+States: [n, R * P, N]. Matmuls run in x's dtype.
 """
 
 import functools
@@ -22,11 +22,11 @@ def constant(make: Callable[[int], Tensor]) -> Callable[[int, torch.dtype, torch
     """A matrix that depends only on a size, made once for each dtype and device."""
 
     @functools.lru_cache(16)
-    def placed(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def precision_aware(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         with torch.inference_mode(False):  # It outlives the call, and training may use it next.
             return make(size).to(device, dtype)
 
-    return placed
+    return precision_aware
 
 
 @constant

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from mindspeed_adapter.ops.adamw import adamw_
-from mindspeed_adapter.optim.masters import split_of
+from mindspeed_adapter.optim.remainders import split_of
 
 
 def _has_grad(param: Tensor) -> bool:

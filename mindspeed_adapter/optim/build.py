@@ -8,7 +8,7 @@ from typing import Any
 import megatron.core.optimizer as upstream
 import torch
 
-from mindspeed_adapter.optim import placed
+from mindspeed_adapter.optim import precision_aware
 from mindspeed_adapter.optim.adam import FusedAdam
 from mindspeed_adapter.patching.swap import swapped
 
@@ -18,8 +18,10 @@ def build_optimizer(build: Callable, config: Any) -> Any:
     adam: Any = partial(FusedAdam, use_kernel=config.use_fused_adamw)
     distributed = upstream.DistributedOptimizer
     if config.use_precision_aware_optimizer:
-        adam = partial(placed.PlacedAdam, copy(config))  # The copy still knows whether to offload.
-        distributed = placed.PlacedDistributedOptimizer
+        adam = partial(
+            precision_aware.PrecisionAwareAdam, copy(config)
+        )  # The copy still knows whether to offload.
+        distributed = precision_aware.PrecisionAwareDistributedOptimizer
     with (
         swapped(
             upstream,

@@ -1,7 +1,7 @@
-"""Megatron's two mixed-precision optimizers, with split masters.
+"""Megatron's two mixed-precision optimizers, with split main params.
 
-Gradients, clipping and checkpoint layout stay upstream's. Only what reads or writes a master's
-values is overridden, and a master that leaves or enters is an ordinary fp32 tensor on the host.
+Gradients, clipping and checkpoint layout stay upstream's. Only what reads or writes a main param's
+values is overridden, and a main param that leaves or enters is an ordinary fp32 tensor on the host.
 """
 
 from collections.abc import Callable
@@ -18,14 +18,14 @@ from megatron.core.optimizer.optimizer import (
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.optim.masters import SplitMaster, hollow_out, piece_length, split_of
+from mindspeed_adapter.optim.remainders import SplitMainParam, free_storage, piece_length, split_of
 from mindspeed_adapter.patching.swap import swapped
 
 
-class _SplitMasters(MixedPrecisionOptimizer):
+class _SplitMainParams(MixedPrecisionOptimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.splits: dict[Tensor, SplitMaster] = {}  # By model parameter.
+        self.splits: dict[Tensor, SplitMainParam] = {}  # By model parameter.
         params = [] if self.is_stub_optimizer else self._half_params()
         piece = piece_length(sum(param.main_param.numel() for param in params))
         for param in params:
@@ -35,20 +35,20 @@ class _SplitMasters(MixedPrecisionOptimizer):
                     "Build the model in bf16, or turn the option off."
                 )
             self.splits[param] = self._split(param, piece)
-            hollow_out(param.main_param, self.splits[param])
+            free_storage(param.main_param, self.splits[param])
 
     def _half_params(self) -> list[Any]:
         raise NotImplementedError
 
-    def _split(self, param: Tensor, piece: int) -> SplitMaster:
+    def _split(self, param: Tensor, piece: int) -> SplitMainParam:
         raise NotImplementedError
 
     def _copy_main_params_to_model_params(self) -> None:
         """The step has written the weights already."""
 
-    def _reset_lower_halves(self) -> None:
+    def _reset_remainders(self) -> None:
         for split in self.splits.values():
-            split.lower.zero_()
+            split.remainder.zero_()
 
     def offload_to_cpu(self) -> None:
         self._move(super().offload_to_cpu, to_host=True)
@@ -59,61 +59,61 @@ class _SplitMasters(MixedPrecisionOptimizer):
     def _move(self, move_the_rest: Callable[[], None], to_host: bool) -> None:
         with ExitStack() as stack:
             for param, split in self.splits.items():
-                master = vars(param)["main_param"]
-                split.lower = split.lower.to("cpu" if to_host else master.device)
-                # Moving a hollow master would give it storage again.
-                stack.callback(setattr, master, "data", master.data)
-                master.data = master.new_empty(0)
+                main_param = vars(param)["main_param"]
+                split.remainder = split.remainder.to("cpu" if to_host else main_param.device)
+                # Moving a freed main param would give it storage again.
+                stack.callback(setattr, main_param, "data", main_param.data)
+                main_param.data = main_param.new_empty(0)
             move_the_rest()
 
 
-class SplitFloat16Optimizer(_SplitMasters, Float16OptimizerWithFloat16Params):
+class SplitFloat16Optimizer(_SplitMainParams, Float16OptimizerWithFloat16Params):
     """Every rank holds the lower half of every weight."""
 
     def _half_params(self) -> list[Any]:
         return list(chain(*self.float16_groups))
 
-    def _split(self, param: Tensor, piece: int) -> SplitMaster:
-        return SplitMaster(param, slice(None), piece)
+    def _split(self, param: Tensor, piece: int) -> SplitMainParam:
+        return SplitMainParam(param, slice(None), piece)
 
     def _copy_model_params_to_main_params(self, state_dict: dict | None = None) -> None:
         with swapped(self, float16_groups=[]):
             super()._copy_model_params_to_main_params(state_dict)
-        self._reset_lower_halves()
+        self._reset_remainders()
 
     def state_dict(self, is_loading: bool = False) -> dict:
-        masters = [
+        main_params = [
             [self.splits[param].to_host().view(param.shape) for param in group]
             for group in self.float16_groups
         ]
-        with swapped(self, fp32_from_float16_groups=masters):
+        with swapped(self, fp32_from_float16_groups=main_params):
             return super().state_dict(is_loading)
 
     def load_state_dict(self, state_dict: dict) -> None:
         with swapped(self, fp32_from_float16_groups=[]):
             super().load_state_dict(state_dict)
         saved = state_dict["fp32_from_fp16_params"]
-        for params, masters in zip(self.float16_groups, saved, strict=True):
-            for param, master in zip(params, masters, strict=True):
-                self.splits[param].load(master)
+        for params, main_params in zip(self.float16_groups, saved, strict=True):
+            for param, main_param in zip(params, main_params, strict=True):
+                self.splits[param].load(main_param)
 
 
-class SplitDistributedOptimizer(_SplitMasters, DistributedOptimizer):
-    """Each rank holds the lower halves of its own shard."""
+class SplitDistributedOptimizer(_SplitMainParams, DistributedOptimizer):
+    """Each rank holds the remainders of its own shard."""
 
     def _half_params(self) -> list[Any]:
         return list(chain(*self.model_float16_groups))
 
-    def _split(self, param: Tensor, piece: int) -> SplitMaster:
+    def _split(self, param: Tensor, piece: int) -> SplitMainParam:
         owned = self._get_model_param_range_map(param)["param"]
         tables = (chunk.param_to_bucket_group for chunk in self.model_chunks)
         bucket_group = next(table[param] for table in tables if param in table)
-        return SplitMaster(param, slice(owned.start, owned.end), piece, bucket_group)
+        return SplitMainParam(param, slice(owned.start, owned.end), piece, bucket_group)
 
     def _copy_model_params_to_main_params(self, state_dict: dict | None = None) -> None:
         with swapped(self, model_float16_groups=[]):
             super()._copy_model_params_to_main_params(state_dict)
-        self._reset_lower_halves()
+        self._reset_remainders()
         if state_dict is not None:
             saved = self._build_model_param_to_state_dict_param_map(state_dict)
             for param, split in self.splits.items():
@@ -142,6 +142,6 @@ class SplitDistributedOptimizer(_SplitMasters, DistributedOptimizer):
         self._share_weights()
 
     def _share_weights(self) -> None:
-        """Loading a master rounds its weight anew, and only on the rank that owns it."""
+        """Loading a main param rounds its weight anew, and only on the rank that owns it."""
         for chunk in self.model_chunks:
             chunk.start_param_sync(force_sync=True)

@@ -21,8 +21,8 @@ from mindspeed_adapter.parallel.visibility import visible_tiles
 
 
 @dataclass(frozen=True)
-class Scheme:
-    """Each `degree` consecutive ranks share out the heads. Between such sets, keys travel.
+class CommType:
+    """Each `degree` consecutive ranks share out the heads. Between such sets, keys are sent.
 
     So a degree of 1 is ring attention, or with `gathers` the all-gather, and the group's size is
     Ulysses.
@@ -33,14 +33,14 @@ class Scheme:
     overlap: bool = True
 
 
-def shared_attention(
+def context_parallel_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     *,
     group: dist.ProcessGroup | None,
     layout: TokenLayout,
-    scheme: Scheme,
+    cp_comm_type: CommType,
     options: Options,
     causal: bool = True,
     window: int | None = None,
@@ -51,17 +51,19 @@ def shared_attention(
     """
     if group is None or layout.size == 1:
         return _whole(query, key, value, layout, options, causal, window)
-    ulysses = Ulysses(group, scheme.degree, layout)
-    if scheme.degree > 1:
+    ulysses = Ulysses(group, cp_comm_type.degree, layout)
+    if cp_comm_type.degree > 1:
         query, key, value = ulysses.split_heads(query, key, value)
     with _own_random_numbers(group.rank(), query.device) if options.dropout else nullcontext():
-        if scheme.degree == layout.size:
+        if cp_comm_type.degree == layout.size:
             out = _whole(query, key, value, layout, options, causal, window)
         else:
-            ring = (Gather if scheme.gathers else Ring)(group, scheme.degree, scheme.overlap)
-            plan = visible_tiles(layout.merged(scheme.degree), ring.rank, causal, window)
+            ring = (Gather if cp_comm_type.gathers else Ring)(
+                group, cp_comm_type.degree, cp_comm_type.overlap
+            )
+            plan = visible_tiles(layout.merged(cp_comm_type.degree), ring.rank, causal, window)
             out = ring_attention(query, key, value, ring, plan, options)
-    return ulysses.join_heads(out) if scheme.degree > 1 else out
+    return ulysses.join_heads(out) if cp_comm_type.degree > 1 else out
 
 
 def _whole(

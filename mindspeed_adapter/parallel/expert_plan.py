@@ -23,8 +23,8 @@ class Stage:
 class ExpertPlanner:
     """Cuts a layer's work into at most `stages` stages.
 
-    A stage takes some of each rank's experts, so no product gets smaller and no weight is read
-    twice. Only when a rank has too few experts for that are the tokens cut into parts as well.
+    A stage takes some of each rank's experts, so no matmul gets smaller and no weight is read
+    twice. Only when a rank has too few experts for that are the tokens split into parts as well.
     `everyone` is the group of all `ep` x expert-tensor-parallel ranks, the latter adjacent.
     """
 
@@ -33,14 +33,14 @@ class ExpertPlanner:
         self.local = experts // ep
         self.parts = max(1, stages // self.local)
         runs = np.array_split(np.arange(self.local), min(stages, self.local))
-        self.cuts = [
+        self.splits = [
             (part, slice(int(run[0]), int(run[-1]) + 1))
             for run in runs
             for part in range(self.parts)
         ]
         # Rows leave in the order of stage, rank and expert. Floats, since top-k takes those.
         keys, used = np.empty((self.parts, ep, self.local), np.float32), 0
-        for part, run in self.cuts:
+        for part, run in self.splits:
             block = keys[part, :, run]
             block[:] = used + np.arange(block.size).reshape(block.shape)
             used += block.size
@@ -67,7 +67,7 @@ class ExpertPlanner:
         table = counts.cpu().numpy().reshape(self.ep, self.etp, self.parts, self.ep, self.local)
         rank, share = divmod(self.everyone.rank(), self.etp)
 
-        arrivals = [table[:, :, part, rank, run].swapaxes(0, 1) for part, run in self.cuts]
+        arrivals = [table[:, :, part, rank, run].swapaxes(0, 1) for part, run in self.splits]
         sizes = [each.sum((0, 1)) for each in arrivals]
         keys = [_expert_of_each_row(each) for each in arrivals]
         # One copy, made while the device is idle after the wait.
@@ -84,7 +84,7 @@ class ExpertPlanner:
                 groups=Groups(sizes[index].tolist(), uploaded[index]),
                 keys=None if keys[index] is None else next(uploaded_keys)[:, None],
             )
-            for index, (part, run) in enumerate(self.cuts)
+            for index, (part, run) in enumerate(self.splits)
         ]
 
 

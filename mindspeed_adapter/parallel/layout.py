@@ -27,7 +27,7 @@ class Run(NamedTuple):
 class TokenLayout:
     """A sequence of documents, shared among `size` ranks. Each holds its tokens in order.
 
-    In the zigzag, each segment is cut into 2 * size chunks, of which rank r holds the r-th from
+    In the zigzag, each segment is split into 2 * size chunks, of which rank r holds the r-th from
     either end. In the contiguous layout it holds the r-th of `size` slices.
     """
 
@@ -48,14 +48,15 @@ class TokenLayout:
         ends = list(ends)
         if any(a > b for a, b in pairwise([0, *ends, length])):
             raise AdapterError(
-                f"cu_seqlens must rise from 0 to at most the {length} tokens of the pack, "
-                f"counted over all context-parallel ranks. Its largest entry is {max(ends)}."
+                f"cu_seqlens must rise from 0 to at most the {length} tokens of the packed "
+                "sequence, counted over all context-parallel ranks. Its largest entry is "
+                f"{max(ends)}."
             )
         is_contiguous = is_contiguous or size == 1
         chunks = size if is_contiguous else 2 * size
         if length % chunks:
             raise AdapterError(
-                f"A sequence of {length} tokens cannot be cut into {chunks} equal chunks for "
+                f"A sequence of {length} tokens cannot be split into {chunks} equal chunks for "
                 f"{size} context-parallel ranks. Pad it to {length + -length % chunks}."
             )
         documents = tuple(sorted({*ends, length} - {0}))

@@ -1,4 +1,4 @@
-"""Tensor-parallel products in chunks of tokens, so that one chunk computes while others travel."""
+"""Tensor-parallel matmuls in chunks of tokens, so that one chunk computes while others are sent."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def column_product(
 ) -> tuple[Tensor, ...]:
     """x: [S, B, K], or this rank's part of S. weight: [N / TP, K]. Returns one [S, B, N / TP].
 
-    With `widths`, each head's rows are blocks of those widths, and each kind of block is a product
+    With `widths`, each head's rows are blocks of those widths, and each kind of block is a matmul
     of its own. The results are then [S, B, heads * width], each contiguous.
     """
     return _Column.apply(x, weight, link, widths or (len(weight),))
@@ -52,7 +52,7 @@ class _Column(torch.autograd.Function):
             grad = torch.cat(by_head, -1).flatten(-2)
         if x is None:
             return _multiply_and_reduce(grad, weight, link, link.chunks)(), None, None, None
-        # There are two products, and each hides a whole collective.
+        # There are two matmuls, and each hides a whole collective.
         whole = _start_gather(_rows(x), link.group) if link.sequence_parallel else lambda: _rows(x)
         grad_x = _multiply_and_reduce(grad, weight, link, 1)
         grad_weight = _rows(grad).t() @ whole()
@@ -73,7 +73,7 @@ class _Row(torch.autograd.Function):
         (grad_x,), chunks = _gather_and_multiply(grad, [weight], ctx.link)
         if x is None:
             return grad_x, None, None
-        # One product, since a sum of one for each chunk would round in half precision.
+        # One matmul, since a sum of one for each chunk would round in half precision.
         whole = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 1)
         return grad_x, _rows(whole).t() @ _rows(x), None
 

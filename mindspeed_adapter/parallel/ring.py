@@ -1,4 +1,4 @@
-"""Attention in which queries stay, and keys travel: round a ring, or in one all-gather."""
+"""Attention in which queries stay, and keys are sent: round a ring, or in one all-gather."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""An all-to-all out and back, in stages, so that one stage computes while the others travel."""
+"""An all-to-all out and back, in stages, so that one stage computes while the others are sent."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -11,10 +11,10 @@ from torch.autograd.function import once_differentiable
 
 
 class RoundTrip:
-    """Call `send`, then `receive` and `reply` for each stage in turn, then `collect`.
+    """Call `dispatch`, then `receive` and `reply` for each stage in turn, then `combine`.
 
     `sent[stage][rank]` rows go to a rank and `received[stage][rank]` come from it. Only `receive`
-    and `collect` wait.
+    and `combine` wait.
 
     The derivative of a round trip is a round trip. Autograd runs nodes in the reverse order of
     their making, so backward overlaps as forward does, and every rank issues its collectives in
@@ -28,7 +28,7 @@ class RoundTrip:
         self.stages = range(len(sent))
         self.replies: list[Tensor] = []
 
-    def send(self, *tensors: Tensor) -> None:
+    def dispatch(self, *tensors: Tensor) -> None:
         """Start every stage. Rows are ordered by stage, and then by the rank that they go to."""
         start = partial(self.wire.start_out, self.stages)
         (self.ticket,) = AsyncStep.apply(start, self.wire.finish_back, *tensors)
@@ -43,7 +43,7 @@ class RoundTrip:
         start, finish = partial(self.wire.start_back, stage), partial(self.wire.finish_out, stage)
         self.replies += AsyncStep.apply(start, finish, rows)
 
-    def collect(self) -> Tensor:
+    def combine(self) -> Tensor:
         """Every reply, in the order in which the rows were sent."""
         start = partial(self.wire.start_out, self.stages[::-1])
         return AsyncStep.apply(self.wire.finish_back, start, *self.replies)[0]

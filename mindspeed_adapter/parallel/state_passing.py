@@ -1,6 +1,6 @@
 """Mamba over a sequence whose contiguous slices lie on the ranks of a group.
 
-Only the convolution's halo and the scan's boundary states travel, whatever the length.
+Only the convolution's halo and the scan's boundary states are sent, whatever the length.
 """
 
 from functools import partial
@@ -16,7 +16,7 @@ from mindspeed_adapter.ops.ssd import Scan
 from mindspeed_adapter.parallel.round_trip import AsyncStep
 
 
-def shared_conv(
+def context_parallel_conv(
     x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor | None, group: dist.ProcessGroup
 ) -> Tensor:
     """This rank's rows of `causal_conv` over the whole sequence. x: [S / CP, B, C]."""
@@ -34,7 +34,7 @@ def shared_conv(
     return out
 
 
-def shared_scan(scan: Scan, group: dist.ProcessGroup) -> Tensor:
+def context_parallel_scan(scan: Scan, group: dist.ProcessGroup) -> Tensor:
     """This rank's rows of the scan over the whole sequence, from the scan of its own slice."""
     if group.size() == 1:
         return scan.output(scan.local_output(), None)

@@ -44,7 +44,7 @@ def validate(words: list[str]) -> Namespace:
     ):
         args = arguments.parse_and_validate_args()
     if args.rollout_batch_size is not None:
-        args.dataloader_inter_document_masking = True  # Its micro-batches are packs.
+        args.dataloader_inter_document_masking = True  # Its micro-batches are packed sequences.
     else:
         try:
             with swapped(args, mock_data=True, fake_process_group=True):

@@ -27,8 +27,8 @@ from mindspeed_adapter.lora import model as lora
 from mindspeed_adapter.ops import attention_blocks, ssd_chunks
 from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.planner.communicators import Communicator, configured_buffer, opened
+from mindspeed_adapter.planner.fake_tensors import FakeTensorMode
 from mindspeed_adapter.planner.flags import validate
-from mindspeed_adapter.planner.hollow import Hollow
 from mindspeed_adapter.planner.traffic import Traffic
 from mindspeed_adapter.platforms import devices
 from mindspeed_adapter.training import gpt
@@ -107,7 +107,7 @@ def _join_fake_job(
 
 
 @contextmanager
-def _shortcuts(memory: Hollow) -> Iterator[None]:
+def _shortcuts(memory: FakeTensorMode) -> Iterator[None]:
     scores, translate = attention_blocks.Plan.scores, devices.translate_factory_options
 
     def place(options: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ def _step(stage: Stage, chunks: list, optimizer: Any, traffic: Traffic) -> None:
     kept, swapped_out, working = zip(
         *(_pass(stage, chunk, traffic) for chunk in chunks), strict=True
     )
-    for key in traffic.sent:  # Gradients and weights travel once, however they are overlapped.
+    for key in traffic.sent:  # Gradients and weights are sent once, however they are overlapped.
         traffic.sent[key] *= 1 if key[0] == "data" else stage.micro_batches
     between_steps = memory.device.peak = memory.device.live
     count = torch.ones((), dtype=torch.int) if stage.args.calculate_per_token_loss else None
@@ -155,7 +155,7 @@ def _step(stage: Stage, chunks: list, optimizer: Any, traffic: Traffic) -> None:
     optimizer.step()
 
     states = list(_in_flight(stage.micro_batches, get_model_config(chunks[0])))
-    held, hosted = (
+    held, offloaded = (
         [sum(sizes[chunk] * count for chunk, count in state.items()) for state, _ in states]
         for sizes in (kept, swapped_out)
     )
@@ -169,7 +169,7 @@ def _step(stage: Stage, chunks: list, optimizer: Any, traffic: Traffic) -> None:
         "activations": max(held),
         "working": peak - resident - max(held),
     }
-    stage.host_memory = {"optimizer": on_host, "activations": max(hosted)}
+    stage.host_memory = {"optimizer": on_host, "activations": max(offloaded)}
 
 
 def _log(args: Namespace, chunks: list, traffic: Traffic) -> None:
@@ -218,11 +218,11 @@ def _pass(stage: Stage, chunk: Any, traffic: Traffic) -> tuple[int, int, int]:
         schedules.backward_step(received, output, gradient, config)
     model.set_input_tensor([None])
     del received, output, gradient
-    kept, hosted = (
+    kept, offloaded = (
         sum(size for block, size in after_forward.items() if block.pool is pool and not block.size)
         for pool in (memory.device, memory.host)
     )
-    return kept, hosted, memory.device.peak - memory.device.live - kept
+    return kept, offloaded, memory.device.peak - memory.device.live - kept
 
 
 def _samples(args: Namespace) -> Iterator[dict[str, Tensor]]:
@@ -257,7 +257,7 @@ def _in_flight(micro_batches: int, config: Any) -> Iterator[tuple[Counter[int], 
             held[chunk] -= 1
 
 
-def _bytes(memory: Hollow, tensors: Iterable[Tensor]) -> int:
+def _bytes(memory: FakeTensorMode, tensors: Iterable[Tensor]) -> int:
     blocks = {memory.blocks.get(id(x.untyped_storage())) for x in tensors}
     return sum(block.size for block in blocks if block)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
 
-from mindspeed_adapter.planner.hollow import Hollow, tensors_in
+from mindspeed_adapter.planner.fake_tensors import FakeTensorMode, tensors_in
 
 # By the start of the name that Megatron gives a group. The others carry only statistics.
 KINDS = {
@@ -34,7 +34,7 @@ class Traffic:
     def __init__(self) -> None:
         self.sent: Counter[tuple[str, str]] = Counter()
         self.used: dict[dist.ProcessGroup, None] = {}
-        self.memory = Hollow(self.collective)
+        self.memory = FakeTensorMode(self.collective)
 
     def collective(self, func: Any, args: tuple) -> Any:
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
@@ -59,5 +59,5 @@ class Traffic:
         """Every other rank has the counts and indices that this one has."""
         for output in outputs:
             is_whole = own.numel() and output.numel() % own.numel() == 0
-            if is_whole and not self.memory.is_hollow(output):
+            if is_whole and not self.memory.is_fake(output):
                 output.copy_(own.flatten().repeat(output.numel() // own.numel()).view(output.shape))

@@ -1,4 +1,4 @@
-"""Half-precision matrix products on the CPU, computed in fp32.
+"""Half-precision matmuls on the CPU, computed in fp32.
 
 Without native bf16 instructions, torch's own are many times slower than fp32. Accelerators also
 accumulate in fp32 and round once, so the results are of the same kind.

@@ -1,4 +1,4 @@
-"""Sharing one optimizer step's samples among data-parallel ranks, in equally many packs."""
+"""Sharing one step's samples among data-parallel ranks, in equally many packed sequences."""
 
 import heapq
 from argparse import Namespace
@@ -7,12 +7,12 @@ Pack = list[int]  # Indices of samples.
 
 
 def padded(length: int, cp: int) -> int:
-    """Each sample is cut into 2 x CP equal chunks."""
+    """Each sample is split into 2 x CP equal chunks."""
     return length + -length % (2 * cp if cp > 1 else 1)
 
 
 def share(args: Namespace, lengths: list[int]) -> list[list[Pack]]:
-    """Each data-parallel rank's packs. A pack is empty only if the samples are too few."""
+    """Each data-parallel rank's packed sequences. One is empty only if the samples are too few."""
     cp, ranks = args.context_parallel_size, args.data_parallel_size
     lengths = [padded(length, cp) for length in lengths]
     if args.use_dynamic_batch_size:

@@ -17,7 +17,7 @@ DROPOUT = "Dropout would move the ratio away from 1 before any update."
 ZEROED = {
     "--attention-dropout": DROPOUT,
     "--hidden-dropout": DROPOUT,
-    "--moe-router-bias-update-rate": "The padding of packs would count as the experts' load.",
+    "--moe-router-bias-update-rate": "Padding would count as the experts' load.",
 }
 UNREAD = {
     "--eval-iters": "RL evaluates on all of --eval-prompt-data.",

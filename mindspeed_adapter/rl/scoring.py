@@ -1,4 +1,4 @@
-"""A pack's forward pass: the log-probability and entropy of each response token."""
+"""A packed sequence's forward pass: the log-probability and entropy of each response token."""
 
 from argparse import Namespace
 from functools import partial
@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mindspeed_adapter.layers.loss import through_output_layer
-from mindspeed_adapter.layers.token_layout import own_tokens
+from mindspeed_adapter.layers.token_layout import cp_shard
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.rl.batching import padded
 from mindspeed_adapter.rl.objective import Sample
 
-ROWS = 128  # A rank's share of a pack is a multiple of this, so that the allocator sees few sizes.
+# A rank's share of a packed sequence is a multiple of this, so that the allocator sees few sizes.
+ROWS = 128
 CHUNK = 1024  # Tokens whose logits exist at once, without --loss-chunk-size.
 NEVER = -1e9  # A logit. Infinity would make NaN of the entropy.
 
@@ -40,15 +41,15 @@ class Batch:
             positions[start:stop] = torch.arange(stop - start)
             self.responses.append(slice(start + sample.prompt_length - 1, stop - 1))
             is_scored[self.responses[-1]] = 1
-        offsets = torch.tensor(sorted({*starts, self.length}), dtype=torch.int32)
+        cu_seqlens = torch.tensor(sorted({*starts, self.length}), dtype=torch.int32)
         whole = torch.stack((tokens, positions, tokens.roll(-1), torch.arange(self.length)))
-        own = own_tokens(torch.cat((whole, is_scored[None])), 1, self.group, offsets)
+        own = cp_shard(torch.cat((whole, is_scored[None])), 1, self.group, cu_seqlens)
         own[4, 0] = 1  # A rank with no response token still takes part in the collectives.
         self.rows = own[4].nonzero()[:, 0].to(device)
         self.tokens, self.positions, self.labels, self.places = own[:4].to(device)
-        longest, offsets = int(offsets.diff().max()), offsets.to(device)
+        longest, cu_seqlens = int(cu_seqlens.diff().max()), cu_seqlens.to(device)
         self.documents = PackedSeqParams(
-            "thd", offsets, offsets, max_seqlen_q=longest, max_seqlen_kv=longest
+            "thd", cu_seqlens, cu_seqlens, max_seqlen_q=longest, max_seqlen_kv=longest
         )
 
     def forward(self, model: Any) -> Tensor:

@@ -88,7 +88,9 @@ class Trainer:
         args = self.args
 
         def loss(pack: list[Sample], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
-            sums = scores[:, :0].sum().expand(len(METRICS))  # An empty pack has a graph too.
+            sums = (
+                scores[:, :0].sum().expand(len(METRICS))
+            )  # An empty packed sequence has a graph too.
             for s, where in zip(pack, batch.responses, strict=True):
                 now, entropy = scores[:, where]
                 sums = sums + response_loss(args, s, now, entropy, old[id(s)], ref.get(id(s)))

@@ -14,32 +14,32 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from mindspeed_adapter import platforms
-from mindspeed_adapter.checkpoints.together import gather
+from mindspeed_adapter.checkpoints.ranks import gather
 from mindspeed_adapter.hf.source import Source, report
 from mindspeed_adapter.models.describe import describe
 from mindspeed_adapter.platforms.devices import default_device
 
 
 class Publisher:
-    """Megatron says, for any layout, which box of which whole tensor each rank holds."""
+    """Megatron says, for any layout, which shard of which full tensor each rank holds."""
 
     def __init__(self, args: Namespace, chunks: list) -> None:
         self.chunks, self.source = unwrap_model(chunks), Source(args.hf_model)
         self.stage = mpu.get_pipeline_model_parallel_rank()
-        own = [(key, box, s.data.dtype) for key, box, s in self._shards()]
+        own = [(key, bounds, s.data.dtype) for key, bounds, s in self._shards()]
         everyone = gather((self.stage, own))
         self.sender = [stage for stage, _ in everyone].index(self.stage)
-        self.boxes = defaultdict(list)
+        self.all_bounds = defaultdict(list)
         for rank, (stage, shards) in enumerate(everyone):
-            for key, box, dtype in shards if stage == self.stage else ():
-                self.boxes[key].append((rank, box, dtype))
+            for key, bounds, dtype in shards if stage == self.stage else ():
+                self.all_bounds[key].append((rank, bounds, dtype))
         table = {(w.key, w.index): w for w in self.source.open(describe(vars(args)))}
         held = {key for _, shards in everyone for key, _, _ in shards}
         report(
             [f"The model has no {w.name}. Check --spec." for k, w in table.items() if k not in held]
             + [f"{args.hf_model} has no tensor for {key[0]}." for key in held - table.keys()]
         )
-        self.weights = {key: weight for key, weight in table.items() if key in self.boxes}
+        self.weights = {key: weight for key, weight in table.items() if key in self.all_bounds}
 
     @property
     def is_sender(self) -> bool:
@@ -47,21 +47,24 @@ class Publisher:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """A collective, once exhausted. Only the sender gets tensors, one at a time."""
-        own = {(key, box): shard.data.detach() for key, box, shard in self._shards()}
+        own = {(key, bounds): shard.data.detach() for key, bounds, shard in self._shards()}
         for key, weight in self.weights.items():
-            boxes = self.boxes[key]
+            all_bounds = self.all_bounds[key]
             if not self.is_sender:
-                for rank, box, _ in boxes:
+                for rank, bounds, _ in all_bounds:
                     if rank == dist.get_rank():
-                        dist.send(own[key, box].contiguous(), self.sender)
+                        dist.send(own[key, bounds].contiguous(), self.sender)
                 # Sends that were queued together would time out behind a slow encoder.
                 platforms.current().runtime.synchronize()
                 continue
-            shape = [max(box[axis][1] for _, box, _ in boxes) for axis in range(len(weight.shape))]
-            whole = torch.empty(shape, dtype=boxes[0][2], device=default_device())
-            for rank, box, _ in boxes:
-                target = whole[tuple(slice(*ends) for ends in box)]
-                if (piece := own.get((key, box))) is None:
+            shape = [
+                max(bounds[axis][1] for _, bounds, _ in all_bounds)
+                for axis in range(len(weight.shape))
+            ]
+            whole = torch.empty(shape, dtype=all_bounds[0][2], device=default_device())
+            for rank, bounds, _ in all_bounds:
+                target = whole[tuple(slice(*ends) for ends in bounds)]
+                if (piece := own.get((key, bounds))) is None:
                     dist.recv(piece := target.new_empty(target.shape), rank)
                 target.copy_(piece)
             for name, part in weight.split(whole).items():
@@ -79,5 +82,5 @@ class Publisher:
                 if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
                     stacked, offset = shard.prepend_axis_num, shard.global_offset
                     ends = zip(offset[stacked:], shard.local_shape, strict=True)
-                    box = tuple((start, start + size) for start, size in ends)
-                    yield (shard.key, tuple(offset[:stacked])), box, shard
+                    bounds = tuple((start, start + size) for start, size in ends)
+                    yield (shard.key, tuple(offset[:stacked])), bounds, shard

@@ -12,7 +12,7 @@ from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from mindspeed_adapter.errors import AdapterError
 
 
-def own_part(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
+def cp_shard_batch(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
     """This context-parallel rank's tokens. With `counts`, they enter the logged throughput."""
     size, length = batch["tokens"].shape
     batch = flatten_batch_for_packed_sequences(batch)
@@ -38,12 +38,12 @@ def documents(batch: dict[str, Any]) -> PackedSeqParams | None:
     """What the model must know of a packed batch."""
     if "cu_seqlens" not in batch:
         return None
-    offsets = batch["cu_seqlens"][0]
-    longest = int(offsets.diff().max())
+    cu_seqlens = batch["cu_seqlens"][0]
+    longest = int(cu_seqlens.diff().max())
     return PackedSeqParams(
         "thd",
-        offsets,
-        offsets,
+        cu_seqlens,
+        cu_seqlens,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
         tokens_per_sample=batch["sample_length"],

@@ -16,7 +16,7 @@ from mindspeed_adapter.data.samples import Samples, Sequences
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.platforms.devices import default_device
-from mindspeed_adapter.training.batches import check_ids, own_part
+from mindspeed_adapter.training.batches import check_ids, cp_shard_batch
 
 
 def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list[Sequences | None]:
@@ -65,7 +65,7 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     if args.dataloader_inter_document_masking:
         batch["cu_seqlens"] = offsets[:, : length + 1].clamp(max=length)
     batch = {name: x.to(default_device(), non_blocking=True) for name, x in batch.items()}
-    return own_part(batch, counts=is_training and not vp_stage)
+    return cp_shard_batch(batch, counts=is_training and not vp_stage)
 
 
 def _multiple(args: Namespace) -> int:

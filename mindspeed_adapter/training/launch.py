@@ -7,7 +7,7 @@ from mindspeed_adapter.errors import AdapterError
 
 
 def launch(main: str) -> None:
-    """Run "module:function". A user's fault ends the rank with its message, and no traceback.
+    """Run "module:function". A user's error ends the rank with its message, and no traceback.
 
     It is named, not passed, since importing it may already meet a broken NPU or a wrong Megatron.
     """

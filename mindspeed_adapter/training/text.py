@@ -20,7 +20,7 @@ from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_l
 from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.platforms.devices import default_device
-from mindspeed_adapter.training.batches import check_ids, own_part
+from mindspeed_adapter.training.batches import check_ids, cp_shard_batch
 
 # Dataset settings whose flag has another name. The rest are copied by name.
 RENAMED = {
@@ -144,4 +144,4 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     if group.size() > 1:
         for tensor in batch.values():
             torch.distributed.broadcast(tensor, group=group, group_src=0)
-    return own_part(batch, counts=is_training and not vp_stage)
+    return cp_shard_batch(batch, counts=is_training and not vp_stage)

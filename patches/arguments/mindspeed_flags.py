@@ -59,7 +59,7 @@ feature.flag(
 )
 feature.flag(
     "--output-layer-slice-num",
-    "It cuts the output layer's product into pieces, and joins them. `--loss-chunk-size` is what "
+    "It splits the output layer's matmul into pieces, and joins them. `--loss-chunk-size` is what "
     "saves memory.",
     status="no-effect",
     type=int,

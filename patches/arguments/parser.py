@@ -119,7 +119,7 @@ def translate_and_check(original: Callable, args: Any) -> Any:
 
 @feature.wrap(
     "megatron.training.arguments:parse_and_validate_args",
-    "A fault that only one node can see, such as a missing file, must end every node.",
+    "An error that only one node can see, such as a missing file, must end every node.",
     retire="Megatron validates after its ranks have met.",
 )
 def fail_together(original: Callable) -> Any:

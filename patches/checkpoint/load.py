@@ -68,7 +68,7 @@ def name_the_damage(original: Callable, args: Namespace, load_arg: str) -> Any:
 
 @feature.wrap(
     f"{MODULE}:check_checkpoint_args",
-    "A flag that contradicts the checkpoint is the user's to mend.",
+    "A flag that contradicts the checkpoint is the user's to fix.",
     retire="Never.",
 )
 def explain_contradiction(original: Callable) -> None:

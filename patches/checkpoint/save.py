@@ -84,9 +84,9 @@ def save_atomically(
     is_local = non_persistent_ckpt and args.non_persistent_ckpt_type != "global"
     if args.enable_msc or args.async_save or is_local:
         return original()  # Other libraries store these.
-    with saving(args, save, RELEASE if release else iteration, non_persistent_ckpt) as draft:
-        draft.reports += [on_saved] if on_saved else []
-        changes: dict[str, Any] = {"save": str(draft.path)} if save else {}
+    with saving(args, save, RELEASE if release else iteration, non_persistent_ckpt) as staging:
+        staging.reports += [on_saved] if on_saved else []
+        changes: dict[str, Any] = {"save": str(staging.path)} if save else {}
         original(**changes | ({"on_saved": None} if on_saved else {}))
 
 

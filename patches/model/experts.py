@@ -15,7 +15,7 @@ EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
 
 feature.flag(
     "--moe-grouped-gemm",
-    "One grouped product for all of a rank's experts. The parameters and checkpoints stay those "
+    "One grouped matmul for all of a rank's experts. The parameters and checkpoints stay those "
     "of sequential experts.",
 )
 feature.flag(

@@ -15,7 +15,7 @@ feature.flag(
 )
 feature.flag(
     "--mla-mm-split",
-    "Compute each up-projection as two products, so that no output is a slice. The parameters "
+    "Compute each up-projection as two matmuls, so that no output is a slice. The parameters "
     "stay whole, and MindSpeed-LLM's split ones load with or without the flag.",
     config="model",
     action="store_true",

@@ -86,6 +86,6 @@ def share_among_chunks(original: Callable, self: Any) -> Any:
     retire="Megatron's needs neither.",
 )
 def discard_without_a_compiler(original: Callable, fp8: Any) -> Any:
-    from mindspeed_adapter.layers.recompute import DiscardedOutput
+    from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
 
-    return original() if fp8 else DiscardedOutput()
+    return original() if fp8 else CheckpointWithoutOutput()

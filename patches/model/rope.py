@@ -104,7 +104,7 @@ def fused_rope(
     inverse: bool = False,
     max_seqlen: int | None = None,
 ) -> Any:
-    """`cp_group` and `max_seqlen` serve only a pack."""
+    """`cp_group` and `max_seqlen` serve only a packed sequence."""
     from mindspeed_adapter.layers.rope import rotate
 
     # `apply_rope_fusion` stays on only where Transformer Engine is there to do it.

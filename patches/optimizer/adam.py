@@ -16,7 +16,7 @@ feature.switch("--use-fused-adamw", "Fused AdamW.", config="optimizer")
 @feature.wrap(
     "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
     "Without Transformer Engine or Apex, Adam is not fused, stores its step differently, and "
-    "cannot hold masters. The offloading optimizer needs CUDA.",
+    "cannot hold main params. The offloading optimizer needs CUDA.",
     retire=RETIRE,
     when=WITHOUT_TE_OR_APEX,
 )

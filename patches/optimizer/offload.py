@@ -29,9 +29,9 @@ SWAP_TIMES = 16
 SHORT = {"torch.float32": "fp32", "torch.bfloat16": "bf16"}
 
 for _name, _note in {
-    "--use-precision-aware-optimizer": "Needs no Transformer Engine. Masters are whole fp32.",
-    "--optimizer-cpu-offload": "Masters and moments stay on the host, which updates them.",
-    "--overlap-cpu-optimizer-d2h-h2d": "Pieces travel while the host updates another.",
+    "--use-precision-aware-optimizer": "Needs no Transformer Engine. Main params are whole fp32.",
+    "--optimizer-cpu-offload": "Main params and moments stay on the host, which updates them.",
+    "--overlap-cpu-optimizer-d2h-h2d": "Pieces are sent while the host updates another.",
     "--exp-avg-dtype": "`fp32` or `bf16`. The update and checkpoints are fp32.",
     "--exp-avg-sq-dtype": "`fp32` or `bf16`. The update and checkpoints are fp32.",
 }.items():
@@ -48,7 +48,7 @@ feature.flag(
 )
 feature.flag(
     "--swap-optimizer",
-    "Masters and moments stay on the host, and visit the device in pieces to be updated.",
+    "Main params and moments stay on the host, and visit the device in pieces to be updated.",
     config="optimizer",
     action="store_true",
 )
@@ -141,7 +141,10 @@ def check(settings: Any) -> Iterator[str]:
             "Add --accumulate-allreduce-grads-in-fp32."
         )
     if getattr(settings, "ckpt_convert_update_legacy_dist_opt_format", False):
-        yield f"Converting a legacy checkpoint writes masters directly. Convert it without {flag}."
+        yield (
+            "Converting a legacy checkpoint writes main params directly. Convert it without "
+            f"{flag}."
+        )
     for name, allowed in DTYPES.items():
         if (dtype := _dtype(settings, name)) not in allowed:
             yield (
@@ -171,10 +174,10 @@ def accept_without_te(original: Callable, self: Any) -> None:
 
 @feature.wrap(
     "megatron.training.utils.common_utils:_get_param_data",
-    "--log-params-norm reads the masters together, and some may be on the host.",
+    "--log-params-norm reads the main params together, and some may be on the host.",
     retire=RETIRE,
 )
-def norm_of_hosted_master(original: Callable, param: Any) -> tuple[Any, bool]:
+def norm_of_offloaded_param(original: Callable, param: Any) -> tuple[Any, bool]:
     data, is_sharded = original()
     if data is not None and data.device != param.device:
         data = data.norm().view(1).to(param.device)

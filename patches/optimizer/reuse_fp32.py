@@ -1,4 +1,4 @@
-"""`--reuse-fp32-param`: the bf16 weight serves as the upper half of its fp32 master."""
+"""`--reuse-fp32-param`: the bf16 weight serves as the upper half of its fp32 main param."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,24 +11,24 @@ from mindspeed_adapter.patching.swap import swapped
 feature = Feature("reuse_fp32")
 
 RETIRE = "Megatron stores parameter remainders without Transformer Engine."
-OWN_MASTERS = "keeps masters in its own way"
+OWN_MAIN_PARAMS = "keeps main params in its own way"
 # By argument, or by field of the optimizer's or the data-parallel config.
 CONFLICTS = {
-    "optimizer_cpu_offload": "keeps masters on the host",
-    "swap_optimizer": "keeps masters on the host",
-    "o2_optimizer": OWN_MASTERS,
-    "use_precision_aware_optimizer": OWN_MASTERS,
-    "use_layer_wise_distributed_optimizer": OWN_MASTERS,
-    "use_megatron_fsdp": OWN_MASTERS,
-    "use_torch_fsdp2": OWN_MASTERS,
-    "qk_clip": "rewrites masters outside the optimizer",
-    "ckpt_convert_update_legacy_dist_opt_format": "writes masters directly",
+    "optimizer_cpu_offload": "keeps main params on the host",
+    "swap_optimizer": "keeps main params on the host",
+    "o2_optimizer": OWN_MAIN_PARAMS,
+    "use_precision_aware_optimizer": OWN_MAIN_PARAMS,
+    "use_layer_wise_distributed_optimizer": OWN_MAIN_PARAMS,
+    "use_megatron_fsdp": OWN_MAIN_PARAMS,
+    "use_torch_fsdp2": OWN_MAIN_PARAMS,
+    "qk_clip": "rewrites main params outside the optimizer",
+    "ckpt_convert_update_legacy_dist_opt_format": "writes main params directly",
 }
 
 feature.flag(
     "--reuse-fp32-param",
-    "Keep only the lower half of each fp32 master: the bf16 weight is its upper half. "
-    "Checkpoints still hold ordinary masters.",
+    "Keep only the lower half of each fp32 main param: the bf16 weight is its upper half. "
+    "Checkpoints still hold ordinary main params.",
     config="optimizer",
     action="store_true",
 )
@@ -40,10 +40,10 @@ def check(settings: Any, ddp_config: Any = None) -> Iterator[str]:
         return
     flag = "--reuse-fp32-param"
     if not settings.bf16:
-        yield f"{flag} needs --bf16: only a bf16 weight is half of its master. Add --bf16."
+        yield f"{flag} needs --bf16: only a bf16 weight is half of its main param. Add --bf16."
     if settings.optimizer != "adam":
         yield (
-            f"{flag} rebuilds masters inside Adam's step, and cannot serve --optimizer "
+            f"{flag} rebuilds main params inside Adam's step, and cannot serve --optimizer "
             f"{settings.optimizer}. Remove one of the two."
         )
     elif not WITHOUT_TE_OR_APEX.holds():
@@ -61,10 +61,10 @@ def check(settings: Any, ddp_config: Any = None) -> Iterator[str]:
 
 @feature.wrap(
     "megatron.core.optimizer:get_megatron_optimizer",
-    "Build optimizers whose masters are split, and check a config that was made in Python.",
+    "Build optimizers whose main params are split, and check a config that was made in Python.",
     retire=RETIRE,
 )
-def split_masters(original: Callable, config: Any, model_chunks: list) -> Any:
+def split_main_params(original: Callable, config: Any, model_chunks: list) -> Any:
     if not config.reuse_fp32_param:
         return original()
     import megatron.core.optimizer as upstream
@@ -82,11 +82,11 @@ def split_masters(original: Callable, config: Any, model_chunks: list) -> Any:
 
 @feature.wrap(
     "megatron.training.utils.common_utils:_get_param_data",
-    "--log-params-norm reads the masters, and a split one is never whole.",
+    "--log-params-norm reads the main params, and a split one is never whole.",
     retire=RETIRE,
 )
-def norm_of_split_master(original: Callable) -> tuple[Any, bool]:
-    from mindspeed_adapter.optim.masters import split_of
+def norm_of_split_param(original: Callable) -> tuple[Any, bool]:
+    from mindspeed_adapter.optim.remainders import split_of
 
     data, is_sharded = original()
     split = split_of(data)

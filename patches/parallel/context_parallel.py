@@ -34,7 +34,7 @@ feature.flag(
 )
 feature.switch(
     "--use-cp-send-recv-overlap",
-    "Keys, values and their gradients travel while the previous block's attention runs.",
+    "Keys, values and their gradients are sent while the previous block's attention runs.",
     config="model",
 )
 feature.flag(
@@ -119,7 +119,8 @@ def decide_layout(original: Callable, config: Any) -> None:
 
 @feature.wrap(
     "megatron.core.utils:get_batch_on_this_cp_rank",
-    "Batches follow the token layout. Upstream needs Transformer Engine to split a pack.",
+    "Batches follow the token layout. Upstream needs Transformer Engine to split a packed "
+    "sequence.",
     retire="The token layout is part of Megatron's config.",
 )
 def split_batch(
@@ -144,10 +145,10 @@ def split_batch(
     "Rotary angles follow the token layout.",
     retire="The token layout is part of Megatron's config.",
 )
-def split_angles(pos_emb: Any, seq_dim: int, cp_group: Any) -> Any:
-    from mindspeed_adapter.layers.token_layout import own_tokens
+def split_freqs(pos_emb: Any, seq_dim: int, cp_group: Any) -> Any:
+    from mindspeed_adapter.layers.token_layout import cp_shard
 
-    return own_tokens(pos_emb, seq_dim, cp_group)
+    return cp_shard(pos_emb, seq_dim, cp_group)
 
 
 @feature.wrap(
@@ -164,12 +165,12 @@ def shift_tokens(
     packed_seq_params: Any,
     return_sum: bool = True,
 ) -> Any:
-    from mindspeed_adapter.layers.token_layout import document_offsets, shift_left
+    from mindspeed_adapter.layers.token_layout import get_cu_seqlens, shift_left
 
     is_plain = packed_seq_params is None and (cp_group is None or cp_group.size() == 1)
     if tensor is None or is_plain or shifts != -1:
         return original()
-    shifted = shift_left(tensor, dims, cp_group, document_offsets(packed_seq_params))
+    shifted = shift_left(tensor, dims, cp_group, get_cu_seqlens(packed_seq_params))
     return shifted, shifted.sum() if return_sum else None
 
 

@@ -38,7 +38,7 @@ feature.flag(
 )
 feature.flag(
     "--moe-alltoall-overlap-stages",
-    f"The most stages that `{OVERLAP}` cuts a layer into.",
+    f"The most stages that `{OVERLAP}` splits a layer into.",
     config="model",
     type=int,
     default=STAGES,

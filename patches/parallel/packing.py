@@ -84,7 +84,7 @@ def end_documents_at_eod(original: Callable, self: Any) -> Any:
 
 @feature.wrap(
     "megatron.training.training:update_seqlen_stats_from_cu_seqlens",
-    "It counts a pack's tokens in float64 on the device, and an NPU has no float64.",
+    "It counts a packed sequence's tokens in float64 on the device, and an NPU has no float64.",
     retire="It counts in integers.",
     when=OFF_CUDA,
 )
@@ -112,7 +112,7 @@ def build_on_every_stage(original: Callable, self: Any) -> None:
     original()
     if _script_packs():
         self.is_built_on_rank = lambda: mpu.get_tensor_model_parallel_rank() == 0
-        # The config is what travels to the loader's worker processes.
+        # The config is what is sent to the loader's worker processes.
         self.config.fix_sub_seq_length = script_flag("fix_sub_seq_length")
 
 
@@ -121,10 +121,10 @@ def build_on_every_stage(original: Callable, self: Any) -> None:
     "Each forward pass reads the documents' offsets anew, since a script may reuse their buffer.",
     retire="Megatron hands the layers offsets that are on the host.",
 )
-def read_offsets_again(original: Callable) -> Any:
-    from mindspeed_adapter.layers.token_layout import forget_offsets
+def read_cu_seqlens_again(original: Callable) -> Any:
+    from mindspeed_adapter.layers.token_layout import forget_cu_seqlens
 
-    forget_offsets()
+    forget_cu_seqlens()
     return original()
 
 
@@ -137,14 +137,16 @@ def send_whole_packs(original: Callable, seq_length: int, micro_batch_size: int)
 for _kind in ("with", "without"):
     feature.wrap(
         f"megatron.core.pipeline_parallel.schedules:forward_backward_pipelining_{_kind}_interleaving",
-        "A stage sends a pack as [B * S, 1, H], and the next would receive it as [S, B, H].",
-        retire="Megatron's pipeline knows the shape of a pack.",
+        "A stage sends a packed sequence as [B * S, 1, H], and the next would receive it as [S, B, "
+        "H].",
+        retire="Megatron's pipeline knows the shape of a packed sequence.",
     )(send_whole_packs)
 
 
 @feature.wrap(
     "megatron.core.models.common.embeddings.rope_utils:apply_rotary_pos_emb",
-    "Megatron rotates a pack one document at a time, and only at lengths that 2 x CP divides.",
+    "Megatron rotates a packed sequence one document at a time, and only at lengths that 2 x CP "
+    "divides.",
     retire="Megatron can split documents of any length.",
 )
 def rotate_pack_at_once(
@@ -152,18 +154,18 @@ def rotate_pack_at_once(
 ) -> Any:
     from megatron.core import mpu
 
-    from mindspeed_adapter.layers.token_layout import packed_angles
+    from mindspeed_adapter.layers.token_layout import packed_freqs
 
     if cu_seqlens is None or config.apply_rope_fusion:
         return original()
     group = mpu.get_context_parallel_group() if cp_group is None else cp_group
-    angles = packed_angles(freqs, len(t), cu_seqlens, group)
-    return original(t=t[:, None], freqs=angles, cu_seqlens=None, cp_group=group).squeeze(1)
+    freqs = packed_freqs(freqs, len(t), cu_seqlens, group)
+    return original(t=t[:, None], freqs=freqs, cu_seqlens=None, cp_group=group).squeeze(1)
 
 
 @feature.wrap(
     "megatron.core.transformer.multi_latent_attention:_prepare_mla_core_attention_value",
-    "It pads a pack's values to the keys' width, and the zeros would be sent and kept.",
+    "It pads a packed sequence's values to the keys' width, and the zeros would be sent and kept.",
     retire="Only Transformer Engine's attention gets padded values.",
 )
 def leave_values_narrow(original: Callable, parallel_attention: Any, packed_seq_params: Any) -> Any:
@@ -175,7 +177,8 @@ def leave_values_narrow(original: Callable, parallel_attention: Any, packed_seq_
 
 @feature.wrap(
     f"{LAYER}._maybe_unflatten_for_moe",
-    "It finds a pack's samples by their whole length, though a rank holds only a part of each.",
+    "It finds a packed sequence's samples by their whole length, though a rank holds only a part "
+    "of each.",
     retire="It allows for context and sequence parallelism.",
 )
 def find_samples(

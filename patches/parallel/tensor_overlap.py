@@ -1,4 +1,4 @@
-"""Tensor-parallel collectives hidden behind the products next to them."""
+"""Tensor-parallel collectives hidden behind the matmuls next to them."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -17,7 +17,8 @@ COC = "--use-ascend-coc"
 
 feature.flag(
     COC,
-    "Cut each tensor-parallel product into chunks of tokens, and compute one while others travel.",
+    "Split each tensor-parallel matmul into chunks of tokens, and compute one while others are "
+    "sent.",
     config="model",
     action="store_true",
 )
@@ -31,7 +32,7 @@ feature.flag(
 )
 feature.flag(
     "--coc-fused-kernel",
-    f"It chooses MindSpeed's kernel for `{COC}`. The chunks here are ordinary products.",
+    f"It chooses MindSpeed's kernel for `{COC}`. The chunks here are ordinary matmuls.",
     status="no-effect",
     action="store_true",
 )
@@ -68,7 +69,7 @@ def check_overlap(settings: Any) -> Iterator[str]:
 
 
 def _overlaps(linear: Any) -> bool:
-    # The dispatcher moves the experts' tokens, and the chunked loss brings a product of its own.
+    # The dispatcher moves the experts' tokens, and the chunked loss brings a matmul of its own.
     return (
         getattr(linear.config, "use_ascend_coc", False)  # A `ModelParallelConfig` lacks it.
         and linear.tp_group.size() > 1
@@ -79,7 +80,7 @@ def _overlaps(linear: Any) -> bool:
 
 @feature.wrap(
     f"{LAYERS}:ColumnParallelLinear.forward",
-    "It gathers the whole sequence before its product starts.",
+    "It gathers the whole sequence before its matmul starts.",
     retire=RETIRE,
 )
 def overlap_column(original: Callable, self: Any) -> Any:
@@ -93,7 +94,7 @@ def overlap_column(original: Callable, self: Any) -> Any:
 
 @feature.wrap(
     f"{LAYERS}:RowParallelLinear.forward",
-    "It ends its product before it starts to sum over the ranks.",
+    "It ends its matmul before it starts to sum over the ranks.",
     retire=RETIRE,
 )
 def overlap_row(original: Callable, self: Any, input_: Any) -> Any:

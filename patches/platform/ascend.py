@@ -24,7 +24,7 @@ def make_hccl_deterministic(args: Any) -> None:
     args.deterministic_mode = args.deterministic_mode or args.npu_deterministic
     if args.deterministic_mode and FOR_NPU.holds():
         os.environ.setdefault("HCCL_DETERMINISTIC", "true")
-        # Otherwise the order of a product's sums depends on where a row lies in its matrix.
+        # Otherwise the order of a matmul's sums depends on where a row lies in its matrix.
         os.environ.setdefault("CLOSE_MATMUL_K_SHIFT", "1")
 
 

@@ -79,7 +79,7 @@ def exchange_over_devices(original: Callable, self: Any) -> Any:
 for _method in ("get_parameter_state_dp_zero", "load_parameter_state_from_dp_zero"):
     feature.wrap(
         f"megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.{_method}",
-        "Optimizer state in the `torch` format travels between hosts over gloo only.",
+        "Optimizer state in the `torch` format is sent between hosts over gloo only.",
         retire=NO_GLOO,
     )(exchange_over_devices)
 

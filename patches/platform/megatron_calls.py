@@ -102,7 +102,7 @@ def set_up_loader(original: Callable) -> Any:
 
 @feature.wrap(
     "megatron.core.transformer.module:Float16Module.__init__",
-    "Half-precision matrix products are many times slower than fp32 on most CPUs.",
+    "Half-precision matmuls are many times slower than fp32 on most CPUs.",
     retire="torch's CPU kernels are as fast in half precision.",
     when=ON_CPU,
 )

@@ -35,11 +35,11 @@ platform.wrap(
 @feature.wrap(
     "megatron.core.optimizer.distrib_optimizer:"
     "DistributedOptimizer.sharded_param_state_fully_reshardable",
-    "It gathers the buckets without their padding, and then cuts them at padded offsets. With "
-    "several buckets, it saves masters and moments shifted against their parameters.",
+    "It gathers the buckets without their padding, and then splits them at padded offsets. With "
+    "several buckets, it saves main params and moments shifted against their parameters.",
     retire=RETIRE,
 )
-def cut_at_unpadded_offsets(original: Callable, self: Any) -> Any:
+def split_at_unpadded_offsets(original: Callable, self: Any) -> Any:
     with ExitStack() as stack:
         for buffer in self.buffers:
             starts = accumulate((bucket.numel_unpadded for bucket in buffer.buckets), initial=0)

@@ -268,10 +268,10 @@ def chunk_the_loss(original: Callable, self: Any, labels: Any) -> Any:
     "It would record a checkpoint that is not published yet.",
 )
 def record_once_published(original: Callable, **given: Any) -> None:
-    from mindspeed_adapter.checkpoints.saving import draft
+    from mindspeed_adapter.checkpoints.saving import staging
 
-    if draft is None:
+    if staging is None:
         return original()
-    old, new = str(draft.path), str(draft.root)
+    old, new = str(staging.path), str(staging.root)
     paths = {name: x.replace(old, new) for name, x in given.items() if isinstance(x, str)}
-    draft.reports.append(partial(original, **paths))
+    staging.reports.append(partial(original, **paths))

@@ -23,7 +23,7 @@ feature.flag(
 )
 feature.flag(
     "--lora-fusion",
-    "Scale the update and add it inside its own matrix product. It is never added to the weight.",
+    "Scale the update and add it inside its own matmul. It is never added to the weight.",
     config="model",
     action="store_true",
 )

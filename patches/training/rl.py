@@ -90,7 +90,7 @@ _real("--kl-loss-coef", "Its weight in the loss.", 0.0)
 _real("--kl-coef", "Only 0: GRPO and GSPO put no KL penalty in the reward.", 0.0)
 _real("--entropy-coef", "The weight of the entropy bonus.", 0.0)
 _on("--use-dynamic-batch-size", "Pack samples up to `--max-tokens-per-gpu`.")
-_number("--max-tokens-per-gpu", "A pack holds this many tokens times the CP size.")
+_number("--max-tokens-per-gpu", "A packed sequence holds this many tokens times the CP size.")
 _on("--balance-data", "Give data-parallel ranks similar token counts.")
 
 _choice("--update-weight-mode", "Send all weights, or those that changed.", "full", "delta")

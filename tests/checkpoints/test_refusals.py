@@ -52,7 +52,8 @@ def test_a_truncated_file_is_named(train, saved, tmp_path, format, name, flag):
     ],
 )
 def test_torch_dist_must_fit_the_model(train, saved, flags, message):
-    assert message in train.error(1, flags, "--no-load-optim --load", saved / "torch_dist")
+    loading = ["--no-load-optim", "--override-checkpoint-args", "--load", saved / "torch_dist"]
+    assert message in train.error(1, flags, loading)
 
 
 def test_an_unused_torch_dist_weight_is_refused(train, tmp_path):

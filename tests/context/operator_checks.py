@@ -15,17 +15,17 @@ from mindspeed_adapter.diagnostics.context import (
 )
 from mindspeed_adapter.ops.attention_packed import TiledAttention, packed_attention
 from mindspeed_adapter.ops.attention_tiles import Options
-from mindspeed_adapter.parallel.context import Scheme, shared_attention
+from mindspeed_adapter.parallel.context import CommType, context_parallel_attention
 from mindspeed_adapter.parallel.layout import TokenLayout
 from tests.context.traffic import Traffic
 from tests.support.device import on_device
 
 SIZE, LENGTH = 4, 48
 SCHEMES = {
-    "ring": Scheme(),
-    "all-gather": Scheme(gathers=True),
-    "Ulysses": Scheme(4),
-    "hybrid": Scheme(2),
+    "ring": CommType(),
+    "all-gather": CommType(gathers=True),
+    "Ulysses": CommType(4),
+    "hybrid": CommType(2),
 }
 RAGGED = (1, 7, 16, 17, 17, 43)
 SHAPES = {
@@ -75,7 +75,7 @@ def attend(scheme, tensors, dropout=0.0, ends=()):
     *qkv, grad = (x.detach().requires_grad_() for x in tensors)
     layout = TokenLayout.of(len(grad) * SIZE, SIZE, ends)
     settings = {"group": dist.group.WORLD, "layout": layout, "scheme": scheme}
-    out = shared_attention(*qkv, options=Options(0.3, dropout), **settings)
+    out = context_parallel_attention(*qkv, options=Options(0.3, dropout), **settings)
     return out.detach(), *torch.autograd.grad(out, qkv, grad)
 
 
@@ -109,7 +109,9 @@ def dropped(scheme):
     value = torch.eye(LENGTH)[mine, None, None].expand(-1, 1, 4, -1)
     layout, zeros = TokenLayout.of(LENGTH, SIZE), torch.zeros_like(value)
     settings = {"group": dist.group.WORLD, "layout": layout, "scheme": scheme, "causal": False}
-    out = on_device(shared_attention)(zeros, zeros, value, options=Options(0.3, 0.5), **settings)
+    out = on_device(context_parallel_attention)(
+        zeros, zeros, value, options=Options(0.3, 0.5), **settings
+    )
     return mine, out[:, 0] * LENGTH
 
 
@@ -154,7 +156,7 @@ def small_gradients_survive(scheme):
     value.requires_grad_()
     settings = {"group": dist.group.WORLD, "layout": TokenLayout.of(8, SIZE), "scheme": scheme}
     settings |= {"options": Options(0.3), "causal": False}
-    out = on_device(shared_attention)(query, key, value, **settings)
+    out = on_device(context_parallel_attention)(query, key, value, **settings)
     return torch.autograd.grad(out, value, grad)[0].flatten()[0].item()
 
 
@@ -182,7 +184,7 @@ def measure():
         found[name, "dropped"] = dropped(scheme)
         found[name, "traffic"] = traffic(scheme, value_width=5, dtype=torch.bfloat16)
         if scheme.degree < SIZE:
-            serial = Scheme(scheme.degree, scheme.gathers, overlap=False)
+            serial = CommType(scheme.degree, scheme.gathers, overlap=False)
             found[name, "overlap"] = cover(scheme), cover(serial)
         if scheme.degree == 1:
             found[name, "sums"] = small_gradients_survive(scheme)

@@ -13,7 +13,7 @@ from megatron.core.transformer.multi_token_prediction import roll_tensor
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.attention import FlashAttention
-from mindspeed_adapter.layers.token_layout import packed_angles
+from mindspeed_adapter.layers.token_layout import packed_freqs
 from mindspeed_adapter.ops.attention_packed import packed_attention
 from mindspeed_adapter.parallel.layout import TokenLayout
 from mindspeed_adapter.parallel.visibility import visible_tiles
@@ -84,12 +84,12 @@ def test_a_pack_shifts_as_in_megatron():
 
 def test_angles_restart_with_each_document_unless_there_is_one_for_each_token():
     table, cu_seqlens = torch.arange(5.0), offsets(0, 2, 5)
-    assert packed_angles(table[:3], 5, cu_seqlens, None).tolist() == [0, 1, 0, 1, 2]
-    assert packed_angles(table, 5, cu_seqlens, None).tolist() == [0, 1, 2, 3, 4]
+    assert packed_freqs(table[:3], 5, cu_seqlens, None).tolist() == [0, 1, 0, 1, 2]
+    assert packed_freqs(table, 5, cu_seqlens, None).tolist() == [0, 1, 2, 3, 4]
     with pytest.raises(AdapterError, match="max_seqlen_q"):
-        packed_angles(table[:2], 5, cu_seqlens, None)
+        packed_freqs(table[:2], 5, cu_seqlens, None)
     cu_seqlens[1] = 3  # A caller may fill the same tensor again.
-    assert packed_angles(table[:3], 5, cu_seqlens, None).tolist() == [0, 1, 2, 0, 1]
+    assert packed_freqs(table[:3], 5, cu_seqlens, None).tolist() == [0, 1, 2, 0, 1]
 
 
 def attention(mask_type=AttnMaskType.causal, **options):

@@ -63,7 +63,7 @@ def test_bf16_mla_stays_within_its_bound():
 
 
 def sum_the_query_norm_again():
-    @wrap("mindspeed_adapter.layers.mla:LatentAttention.__init__", reason="A deliberate fault.")
+    @wrap("mindspeed_adapter.layers.mla:MLASelfAttention.__init__", reason="A deliberate fault.")
     def unmarked(original, self, *args, **kwargs):
         original(self, *args, **kwargs)
         self.q_layernorm.weight.average_gradients_across_tp_domain = False

@@ -93,7 +93,10 @@ def test_nor_does_a_value_that_does_not_parse(validated, capsys):
 )
 def test_an_alias_gives_the_same_arguments(validated, theirs, ours):
     found, wanted = vars(validated(theirs)), vars(validated(ours))
-    assert {dest for dest in wanted if found[dest] != wanted[dest]} <= {"loss_compute_mode"}
+    assert {dest for dest in wanted if found[dest] != wanted[dest]} <= {
+        "loss_compute_mode",
+        "refused_tokenizer_padding_side",
+    }
 
 
 @pytest.mark.parametrize(

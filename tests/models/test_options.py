@@ -47,7 +47,7 @@ MODELS = {
         --mup-base-head-dim 4 --mup-width-mult 2 --mup-embedding-mult 3 --mup-output-mult 0.7
         --mup-attn-scale-power 0.8 --squared-relu --qk-l2-norm --softmax-type learnable
         --no-rope-freq 2 --hidden-dropout 0""",
-        "--no-use-flash-attn",
+        "--no-use-flash-attn --no-bias-gelu-fusion",
     ),
     "YaRN": (
         f"""{SIZES} --position-embedding-type yarn --rotary-scaling-factor 3 --quick-geglu

@@ -187,8 +187,8 @@ FEATURES = {
     "all-gather": (3, f"{LLAMA} {CP3} --context-parallel-algo kvallgather_cp_algo", "ring.py", 3),
     "Mamba's states": (2, f"{jobs.MAMBA} {jobs.CP2}", "state_passing.py", 3),
     "TP overlap": (2, f"{LLAMA} {TP2} --use-ascend-coc", "overlapped_linear.py", 5),
-    "swapped optimizer": (1, f"{LLAMA} {SWAPPED}", "placed.py", 5),
-    "offloaded optimizer": (1, f"{LLAMA} --bf16 {OFFLOAD}", "placed.py", 4),
+    "swapped optimizer": (1, f"{LLAMA} {SWAPPED}", "precision_aware.py", 5),
+    "offloaded optimizer": (1, f"{LLAMA} --bf16 {OFFLOAD}", "precision_aware.py", 4),
     "swapped attention": (1, f"{LLAMA} --swap-attention", "layers/swap.py", 4),
     "background save": (1, f"{LLAMA} --async-save --save-interval 1", "checkpoints/writer.py", 5),
 }

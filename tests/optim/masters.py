@@ -2,7 +2,7 @@
 
 import torch
 
-from mindspeed_adapter.optim.masters import split_of
+from mindspeed_adapter.optim.remainders import split_of
 
 
 def values_of(master):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspeed_adapter.ops.halves import join, split_
+from mindspeed_adapter.ops.remainder import join, split_
 
 EDGES = [0, 1, 0x7FFE, 0x7FFF, 0x8000, 0x8001, 0xFFFE, 0xFFFF]
 

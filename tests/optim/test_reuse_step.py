@@ -11,7 +11,7 @@ import torch
 from benchmarks.harness import start_megatron
 from benchmarks.storage import StorageTracker
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.optim.masters import SplitMaster, split_of
+from mindspeed_adapter.optim.remainders import SplitMainParam, split_of
 from tests.optim.masters import merged, rounded, same_bits, snapshot, values_of
 from tests.support.ranks import run_ranks
 
@@ -178,7 +178,7 @@ def test_masters_stay_hollow_through_offload_and_cannot_be_misused_quietly():
 def test_a_gather_in_flight_ends_before_the_weight_is_touched():
     weight = torch.zeros(5, dtype=torch.bfloat16)
     group = SimpleNamespace(param_gather_handle=None)
-    master = SplitMaster(weight, slice(1, 4), 2, group)
+    master = SplitMainParam(weight, slice(1, 4), 2, group)
     group.param_gather_handle = SimpleNamespace(wait=lambda: weight.fill_(2))
     master.update(lambda _, values: values.add_(1))
     assert weight.tolist() == [2, 3, 3, 3, 2]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mindspeed_adapter.optim.adam import FusedAdam
-from mindspeed_adapter.optim.masters import split_of
+from mindspeed_adapter.optim.remainders import split_of
 from mindspeed_adapter.patching import wrap
 from tests.optim.masters import merged, rounded, same_bits, snapshot, values_of
 from tests.support.layouts import PP2

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.storage import StorageTracker
 from mindspeed_adapter import cli
-from mindspeed_adapter.optim.masters import split_of
+from mindspeed_adapter.optim.remainders import split_of
 from mindspeed_adapter.patching.swap import swapped
 from tests.support.ranks import run_ranks
 from tests.support.training import run_launcher, words
@@ -150,7 +150,7 @@ def _measure(flags):
 def _state(optimizer):
     for each in optimizer.chained_optimizers:
         for master, state in each.optimizer.state.items():
-            yield split.lower if (split := split_of(master)) else master
+            yield split.remainder if (split := split_of(master)) else master
             yield from state.values()
 
 

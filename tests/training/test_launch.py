@@ -45,7 +45,9 @@ def test_each_log_line_shows_its_own_step(data_flags):
     each, pairs = losses(log), losses(pretrain(1, *flags, "--log-interval 2"))
     assert pairs[2] == pytest.approx((each[1] + each[2]) / 2, abs=2e-6)
     assert abs(each[2] - each[1]) > 0.01
-    assert re.search(r"platform: cpu over gloo.*\n.*patches.*\n.*features: use-fused-rmsnorm", log)
+    assert re.search(
+        r"platform: cpu over gloo.*\n.*patches.*\n.*features: .*use-fused-rmsnorm", log
+    )
     assert not re.search("Apex|Transformer Engine|CUDA_DEVICE|CPU RNG|Warning", log)
     assert len(log.splitlines()) < 200
 

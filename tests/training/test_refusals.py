@@ -10,6 +10,7 @@ from megatron.training.arguments import add_megatron_arguments
 from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.features import all_flags
+from mindspeed_adapter.patches.releases.v0_21 import RENAMED
 from tests.support.layouts import TP2
 from tests.support.ranks import RankFailed, run_ranks
 from tests.support.training import LLAMA, TINY, pretrain, try_each, words
@@ -99,5 +100,8 @@ def test_every_documented_flag_exists_and_every_refusal_watches_its_flag():
     usual = parser.parse_args([])
     for name in tables:
         for each in (x for _, row in refused.rows(getattr(refused, name)) for x in row):
-            assert actions[each.flag].dest == each.dest and not each.applies(usual)
+            assert actions[each.flag].dest in (
+                each.dest,
+                RENAMED.get(each.dest),
+            ) and not each.applies(usual)
     assert re.search(r"--recompute-norm\s+Drop", parser.format_help())

@@ -153,7 +153,7 @@ def test_mamba_exports(tmp_path, capsys, targets):
     assert_exports(base, tmp_path, ours, adapter="out" not in targets)
     if "out" in targets:
         assert command("export-hf", tmp_path / "ckpt", tmp_path / "adapter", "--adapter") == 1
-        assert "PEFT cannot adapt Mamba's out_proj" in capsys.readouterr().err
+        assert "PEFT cannot adapt decoder.layers.0.mixer.out_proj" in capsys.readouterr().err
 
 
 def held_by_the_optimizer(flags):

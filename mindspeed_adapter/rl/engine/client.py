@@ -14,7 +14,7 @@ CONNECT = 10
 
 
 class EngineDown(AdapterError):
-    """The engine gave no usable reply. A restart may mend that."""
+    """The engine gave no usable reply. A restart may fix that."""
 
 
 @dataclass

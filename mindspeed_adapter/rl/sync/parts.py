@@ -16,7 +16,7 @@ ENCODINGS = ("indices", "deltas", "deltas_zstd")
 
 
 class UpdateError(AdapterError):
-    """An update was refused. A full one mends whatever a lost or damaged part can cause."""
+    """An update was refused. A full one fixes whatever a lost or damaged part can cause."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Span:
     shape: list[int]
     start: int
     stop: int
-    before: str | None  # None if all the values travel.
+    before: str | None  # None if all the values are sent.
     after: str
 
 

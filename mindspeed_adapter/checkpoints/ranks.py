@@ -27,7 +27,7 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 @contextmanager
-def together(failure: str = "{}") -> Iterator[None]:
+def raise_on_all_ranks(failure: str = "{}") -> Iterator[None]:
     """If the block raises on any rank, every rank raises. The block must hold no collective.
 
     `failure` words an error that is not an AdapterError already, with `{}` for its cause.

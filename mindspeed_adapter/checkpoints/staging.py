@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_adapter.checkpoints import folder as folders
-from mindspeed_adapter.checkpoints.together import together
+from mindspeed_adapter.checkpoints.ranks import raise_on_all_ranks
 from mindspeed_adapter.checkpoints.transfer import fetch
 from mindspeed_adapter.data.disk import atomic_file, publish
 from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
@@ -25,7 +25,7 @@ FAILURE = (
 )
 
 
-class Draft:
+class StagingDirectory:
     """One save into `root`. Making one and publishing it are collectives.
 
     The checkpoint before it is deleted unless it is a multiple of `retain_interval`, or that is
@@ -45,16 +45,16 @@ class Draft:
             is_first = not dist.is_initialized() or dist.get_rank() == 0
         else:
             is_first = is_first_on_node()
-        with together(FAILURE):
+        with raise_on_all_ranks(FAILURE):
             for abandoned in root.glob(f"{PREFIX}*") if is_first else ():
                 shutil.rmtree(abandoned, ignore_errors=True)
         # Nodes may share the folder whatever the flag says. Then the one that makes it keeps it.
         self.is_keeper = False
-        with together(FAILURE), suppress(FileExistsError):
+        with raise_on_all_ranks(FAILURE), suppress(FileExistsError):
             if is_first:
                 self.written.mkdir(parents=True)
                 self.is_keeper = True
-        with together(FAILURE):
+        with raise_on_all_ranks(FAILURE):
             if not self.written.is_dir():
                 raise AdapterError(
                     f"This node does not see {self.path}, which rank 0 made. If the nodes do not "
@@ -74,18 +74,18 @@ class Draft:
 
     def publish(self) -> None:
         """Name the folder, then move the tracker, then prune: each on all nodes before the next."""
-        with together(FAILURE):
+        with raise_on_all_ranks(FAILURE):
             if self.error:
                 raise self.error
         if not has_shared_storage():
             fetch(self.written, folders.is_common)
         previous = None
-        with together(FAILURE):
+        with raise_on_all_ranks(FAILURE):
             if self.is_keeper:
                 publish([self.written], self.root)
                 with suppress(AdapterError):  # A damaged tracker is about to be replaced.
                     previous = folders.read_tracker(self.root)
-        with together(FAILURE):
+        with raise_on_all_ranks(FAILURE):
             if self.is_keeper:
                 folders.write_tracker(self.root, self.iteration)
                 shutil.rmtree(self.path, ignore_errors=True)

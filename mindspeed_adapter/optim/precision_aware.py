@@ -1,4 +1,4 @@
-"""The precision-aware optimizer: Adam holds the masters, so it can keep them on the host.
+"""The precision-aware optimizer: Adam holds the main params, so it can keep them on the host.
 
 Gradients, clipping and checkpoint layout stay upstream's, and gradients stay on the device.
 """
@@ -13,15 +13,16 @@ from torch import Tensor
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.optim.adam import FusedAdam
-from mindspeed_adapter.optim.masters import ALIGNMENT, LARGEST_PIECE
+from mindspeed_adapter.optim.remainders import ALIGNMENT, LARGEST_PIECE
 
-MASTER = "master_param"
+MAIN_PARAM = "master_param"
 
 
-class PlacedAdam(FusedAdam):
+class PrecisionAwareAdam(FusedAdam):
     """Has what Megatron asks of Transformer Engine's Adam. Parameters are flat shards of weights.
 
-    An fp32 weight is its own master, since Megatron does not reload the masters of an fp32 run.
+    An fp32 weight is its own main param, since Megatron does not reload the main params of an fp32
+    run.
     """
 
     def __init__(self, config: Any, params: Any, adam_w_mode: bool, **options: Any) -> None:
@@ -30,7 +31,7 @@ class PlacedAdam(FusedAdam):
         options |= {"adam_w_mode": adam_w_mode, "use_kernel": config.use_fused_adamw}
         super().__init__(params, **options)
         self.config, self.runtime = config, platforms.current().runtime
-        self.hosted: set[Tensor] = set()
+        self.offloaded: set[Tensor] = set()
         self.overlaps = config.swap_optimizer or config.overlap_cpu_optimizer_d2h_h2d
         self.stream = self.runtime.Stream()
 
@@ -48,13 +49,13 @@ class PlacedAdam(FusedAdam):
             place: dict[str, Any] = {"device": param.device}
             if wanted > 0:
                 wanted -= len(param)
-                self.hosted.add(param)
+                self.offloaded.add(param)
                 place = {"device": "cpu", "pin_memory": config.swap_optimizer}
-            master = param.detach()
+            main_param = param.detach()
             if param.dtype != torch.float32:
-                master = torch.empty(len(param), dtype=torch.float32, **place).copy_(master)
+                main_param = torch.empty(len(param), dtype=torch.float32, **place).copy_(main_param)
             self.state[param] = {
-                MASTER: master,
+                MAIN_PARAM: main_param,
                 "exp_avg": torch.zeros(len(param), dtype=config.exp_avg_dtype, **place),
                 "exp_avg_sq": torch.zeros(len(param), dtype=config.exp_avg_sq_dtype, **place),
             }
@@ -88,16 +89,21 @@ class PlacedAdam(FusedAdam):
                     self._update_fetched(group, *fetched.popleft())
         if fetched:
             self._update_fetched(group, *fetched.pop())
-        if self.hosted:
+        if self.offloaded:
             self.stream.synchronize()
 
     def _fetch(self, param: Any, piece: slice) -> tuple:
-        """Start bringing a piece's master, gradient and moments to where it is updated."""
-        state, is_hosted = self.state[param], param in self.hosted
-        row = state[MASTER], param.decoupled_grad, state["exp_avg"], state["exp_avg_sq"]
+        """Start bringing a piece's main param, gradient and moments to where it is updated."""
+        state, is_offloaded = self.state[param], param in self.offloaded
+        row = state[MAIN_PARAM], param.decoupled_grad, state["exp_avg"], state["exp_avg_sq"]
         homes = [tensor[piece] for tensor in row]
-        are_hosted = is_hosted and param.dtype != torch.float32, False, is_hosted, is_hosted
-        on_host = is_hosted and not self.config.swap_optimizer
+        are_offloaded = (
+            is_offloaded and param.dtype != torch.float32,
+            False,
+            is_offloaded,
+            is_offloaded,
+        )
+        on_host = is_offloaded and not self.config.swap_optimizer
         place: dict[str, Any] = {"device": param.device}
         if on_host:
             place = {"device": "cpu", "pin_memory": self.config.pin_cpu_grads}
@@ -105,9 +111,9 @@ class PlacedAdam(FusedAdam):
         with self.runtime.stream(self.stream):
             near = [
                 home
-                if hosted == on_host
+                if offloaded == on_host
                 else torch.empty(len(home), dtype=home.dtype, **place).copy_(home, self.overlaps)
-                for home, hosted in zip(homes, are_hosted, strict=True)
+                for home, offloaded in zip(homes, are_offloaded, strict=True)
             ]
         return param.detach()[piece], homes, near, on_host, self.stream.record_event()
 
@@ -141,18 +147,18 @@ class PlacedAdam(FusedAdam):
                 home.copy_(value, self.overlaps)
 
 
-class PlacedDistributedOptimizer(DistributedOptimizer):
+class PrecisionAwareDistributedOptimizer(DistributedOptimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not self.is_stub_optimizer:
             self.optimizer.allocate()
-            self._point_at_masters()
+            self._point_at_main_params()
 
-    def _point_at_masters(self) -> None:
+    def _point_at_main_params(self) -> None:
         """--log-params-norm reads them."""
         params, shards = chain(*self.model_float16_groups), chain(*self.shard_float16_groups)
         for param, shard in zip(params, shards, strict=True):
-            param.main_param = self.optimizer.state[shard][MASTER]
+            param.main_param = self.optimizer.state[shard][MAIN_PARAM]
 
     def _copy_model_params_to_main_params(self, state_dict: dict | None = None) -> None:
         """Upstream does nothing here, and the next step would undo the loaded weights."""
@@ -161,7 +167,7 @@ class PlacedDistributedOptimizer(DistributedOptimizer):
             owned = self._get_model_param_range_map(param)["param"]
             values = saved.get(param, param).view(-1)[owned.start : owned.end]
             shard = self.optimizer.param_groups[group]["params"][order]
-            self.optimizer.set_scaled_state(shard, MASTER, values)
+            self.optimizer.set_scaled_state(shard, MAIN_PARAM, values)
 
     def offload_to_cpu(self) -> None:
         self._move(to_host=True)
@@ -170,12 +176,14 @@ class PlacedDistributedOptimizer(DistributedOptimizer):
         self._move(to_host=False)
 
     def _move(self, to_host: bool) -> None:
-        """Upstream would part the shards from the weights, and bring hosted state to the device."""
+        """Upstream would part the shards from the weights, and bring offloaded state back."""
         if self.is_stub_optimizer:
             return
         for shard in self.get_parameters():
-            if shard not in self.optimizer.hosted:
+            if shard not in self.optimizer.offloaded:
                 state = self.optimizer.state[shard]
-                for name in state.keys() - ({MASTER} if shard.dtype == torch.float32 else set()):
+                for name in state.keys() - (
+                    {MAIN_PARAM} if shard.dtype == torch.float32 else set()
+                ):
                     state[name] = state[name].to("cpu" if to_host else shard.device)
-        self._point_at_masters()
+        self._point_at_main_params()

@@ -39,7 +39,7 @@ class Block:
     """One storage. Its `size` is 0 once it is freed."""
 
     pool: Pool
-    is_hollow: bool
+    is_fake: bool
     reference: weakref.ref
     size: int = 0
 
@@ -48,7 +48,7 @@ class Block:
         self.pool.peak, self.size = max(self.pool.peak, self.pool.live), size
 
 
-class Hollow(TorchDispatchMode):
+class FakeTensorMode(TorchDispatchMode):
     """Counts the bytes that the tensors made inside it would hold. `collective` stands for c10d."""
 
     def __init__(self, collective: Callable[[Any, tuple], Any]) -> None:
@@ -80,32 +80,32 @@ class Hollow(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.namespace == "c10d":
             return self.collective(func, args)
-        hollow = [x for x in tensors_in((*args, *kwargs.values())) if self.is_hollow(x)]
+        fakes = [x for x in tensors_in((*args, *kwargs.values())) if self.is_fake(x)]
         if places := _written(func):
-            if not hollow:
+            if not fakes:
                 return func(*args, **kwargs)
             written = [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
             return (None, written[0], tuple(written))[min(2, len(func._schema.returns))]
-        if hollow and "device" not in kwargs:
-            on_host = all(self.blocks[id(x.untyped_storage())].pool is self.host for x in hollow)
+        if fakes and "device" not in kwargs:
+            on_host = all(self.blocks[id(x.untyped_storage())].pool is self.host for x in fakes)
         pool = self.host if on_host else self.device
         result = self._on_meta(func, args, kwargs)
         outputs = tensors_in(result)
-        if not outputs or (not hollow and all(map(_is_computed, outputs))):
+        if not outputs or (not fakes and all(map(_is_computed, outputs))):
             result = func(*args, **kwargs)
             for x in tensors_in(result):
-                self._add(x, pool, is_hollow=False)
+                self._add(x, pool, is_fake=False)
             return result
         # The bits of a float, viewed as integers, are no indices.
-        is_bits = any(x.dtype == torch.int32 for x in hollow)
+        is_bits = any(x.dtype == torch.int32 for x in fakes)
         result = _mapped(result, lambda x: self._zeros(x, pool, is_bits or not _is_computed(x)))
-        if func is aten.topk.default and not self.is_hollow(result[1]):
+        if func is aten.topk.default and not self.is_fake(result[1]):
             _deal_in_turn(result[1], args[0], *args[2:3])
         return result
 
-    def is_hollow(self, tensor: Tensor) -> bool:
+    def is_fake(self, tensor: Tensor) -> bool:
         block = self.blocks.get(id(tensor.untyped_storage()))
-        return block is not None and block.is_hollow
+        return block is not None and block.is_fake
 
     def _on_meta(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """The outputs as meta tensors, or None where they depend on values."""
@@ -120,21 +120,21 @@ class Hollow(TorchDispatchMode):
                 self.shapes[key] = None
         return self.shapes[key]
 
-    def _zeros(self, like: Tensor, pool: Pool, is_hollow: bool) -> Tensor:
+    def _zeros(self, like: Tensor, pool: Pool, is_fake: bool) -> Tensor:
         size = like.untyped_storage().nbytes()
-        if is_hollow and size:
+        if is_fake and size:
             flat = torch.frombuffer(_zero_pages(size.bit_length()), dtype=torch.uint8, count=size)
         else:
             flat = torch.zeros(size, dtype=torch.uint8)
         x = flat.new_empty(0, dtype=like.dtype)
-        self._add(x.set_(flat.untyped_storage(), 0, like.shape, like.stride()), pool, is_hollow)
+        self._add(x.set_(flat.untyped_storage(), 0, like.shape, like.stride()), pool, is_fake)
         return x
 
-    def _add(self, tensor: Tensor, pool: Pool, is_hollow: bool) -> None:
+    def _add(self, tensor: Tensor, pool: Pool, is_fake: bool) -> None:
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self.blocks:
             reference = weakref.ref(storage, lambda _: self.blocks.pop(key).resize(0))
-            self.blocks[key] = Block(pool, is_hollow, reference)
+            self.blocks[key] = Block(pool, is_fake, reference)
             self.blocks[key].resize(storage.nbytes())
 
 
