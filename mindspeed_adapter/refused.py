@@ -40,13 +40,8 @@ OF_MINDSPEED = {
         --full-attention-interval --no-enable-linear-qkv --use-triton-gdn""",
     "A norm's weight has the model's dtype, and an fp32 main param. For all weights in fp32, "
     "remove --bf16.": "--init-norm-weight-in-fp32 --rmsnorm-weight-in-fp32",
-    "The layers have no norms after attention or the MLP, and no caps or extra scales. Such a "
-    "model needs a --spec of your own.": """
-        --post-norm --input-embeds-norm --output-logit-softcapping --query-pre-attn-scalar
+    "The layers have no such scales. Such a model needs a --spec of your own.": """
         --scale-depth --embedding-multiplier-scale --output-multiplier-scale""",
-    "There is no gated tanh GELU. The nearest is --quick-geglu.": "--gelu-tanh",
-    "Windows are set as in Megatron. For a window of N on every other layer, use --window-size "
-    "N-1,0 --window-attn-skip-freq 2.": "--interleave-sliding-window",
     "There is no LongRoPE or dynamic scaling. The nearest is --rope-scaling-type yarn.": """
         --long-factor --short-factor --long-mscale --short-mscale --longrope-freqs-type
         --dynamic-factor""",

@@ -14,7 +14,8 @@ WRAPPERS = {
     "parse_args": "note_typed_flags count_real_layers",
     "validate_args": """prepare_data take_model_options drop_gloo_groups translate_and_check
         skip_gpu_generation_checks""",
-    "TransformerConfig.__post_init__": "choose_dispatcher drop_missing_fusions check_config",
+    "TransformerConfig.__post_init__": """choose_dispatcher drop_missing_fusions check_config
+        set_fields""",
     "GPTModel.__init__": "adapt_model one_rotary_table scale_frequencies",
     "HybridModel.__init__": "adapt_model build_local_stack",
     "MoELayer.__init__": "build_dispatcher recompute_layer",
@@ -33,7 +34,8 @@ TRANSLATORS = """
     make_hccl_deterministic outlast_hccl evaluate_only_at_the_end resolve_mindspeed_spec
     translate_tokenizer imply_megatron_flags to_upstream_layout merge_profiler_flags
     follow_swiglu_switch follow_coc_synonyms extend_experts_over_tp follow_dispatch_synonyms
-    translate_rope translate_experts follow_attention_backend find_data allow_varying_lengths
+    translate_rope translate_window translate_experts follow_attention_backend find_data
+    allow_varying_lengths
     pack_instead_of_masking translate_for_family follow_compute_mode mark_our_checkpoints
     translate_o2 swap_core_output take_over_async_save record_the_layers
 """.split()  # noqa: SIM905

@@ -4,13 +4,16 @@ A family joins by a row of `FAMILIES`. Between them, the rows' `layouts` cover e
 each family meets a split of its weights. `wider` repeats layouts that another family has covered.
 """
 
+import json
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.hf import moe_models
+from tests.hf import models, moe_models
 from tests.support import deepseek, llama, mamba, moe, parity
 from tests.support.layouts import (
     BOTH,
@@ -28,6 +31,8 @@ from tests.support.layouts import (
     TP2,
     UNFUSED,
 )
+from tests.support.ranks import run_ranks
+from tests.support.training import logged_flops, words
 
 BLOCK = "--recompute-granularity full --recompute-num-layers 3 --recompute-method block"
 LAYOUTS = {
@@ -50,10 +55,12 @@ LAYOUTS = {
     "DP": (2, OVERLAPS),
     "DP-cheap": (2, f"{OVERLAPS} {CHEAP}"),
     "SP-VPP-DP": (8, f"{SP2} {INTERLEAVED} {OVERLAPS} {CHEAP}"),
-    # For a scan. The models with attention have `tests/context`.
+    # `tests/context` has the algorithms and the packed sequences.
     "CP-block": (2, f"{CP2} --context-parallel-algo mamba_cp_algo {BLOCK} {OVERLAPS}"),
     "CP4": (4, "--context-parallel-size 4"),
     "SP-CP": (4, f"{SP2} {CP2} {FULL} --recompute-num-layers 3 {CHEAP}"),
+    "TP-CP": (4, f"{TP2} {CP2}"),
+    "SP-ulysses-cheap": (4, f"{SP2} {CP2} --context-parallel-algo ulysses_cp_algo {CHEAP}"),
     # For experts.
     "DP-grouped": (2, f"--moe-grouped-gemm {OVERLAPS}"),
     "PP-grouped": (2, f"{PP2} {GROUPED}"),
@@ -87,6 +94,23 @@ def published(kind):
     return partial(moe_models.from_folder, kind)
 
 
+class Dense:
+    """A model without experts, from its config.json alone. It is exported and counted too."""
+
+    def __init__(self, model_type, **entries):
+        self.config = {"model_type": model_type, "pad_token_id": None, **models.SIZES, **entries}
+
+    @cached_property
+    def trained(self):
+        config = AutoConfig.for_model(**self.config)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        return moe_models.train(model, None, models.LENGTH)
+
+    def __call__(self):
+        folder, expected = self.trained
+        return replace(expected, flags=f"--hf-model {folder} --seq-length {models.LENGTH}")
+
+
 FAMILIES = {
     "llama": Family(
         llama.reference,
@@ -97,6 +121,7 @@ FAMILIES = {
     "llama, no spec": Family(llama.reference, "SP SP-local"),
     "llama, tied": Family(partial(llama.reference, tied=True), "PP-cheap SP-cheap DP"),
     "llama 3": Family(partial(llama.reference, scaled=True), "one", flags=llama.SCALING_FLAGS),
+    "qwen3": Family(Dense("qwen3", head_dim=12), "TP-CP"),
     "mamba": Family(mamba.reference, "one CP-block CP4", "PP"),
     "mamba, 2 groups": Family(partial(mamba.reference, 2), "TP-cheap"),
     "mamba, 4 groups": Family(partial(mamba.reference, 4), "SP-CP! DP-cheap"),
@@ -133,3 +158,44 @@ def cases():
 @pytest.mark.parametrize(("name", "layout"), list(cases()))
 def test_fp32(name, layout):
     parity.assert_parity(FAMILIES[name].reference(), *LAYOUTS[layout], FAMILIES[name].flags)
+
+
+DENSE = [name for name, family in FAMILIES.items() if isinstance(family.reference, Dense)]
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_it_comes_back_unchanged(name, tmp_path):
+    source, (imported, saved, out) = (
+        FAMILIES[name].reference.trained[0],
+        (tmp_path / x for x in "abc"),
+    )
+    assert models.command("import-hf", source, imported) == 0
+    flags = (
+        "--use-checkpoint-args --load",
+        imported,
+        models.NO_TEXT,
+        models.saving(saved, "torch"),
+    )
+    models.assert_close(models.our_losses(2, *flags, SP2), models.their_losses(source))
+    assert models.command("export-hf", saved, out) == 0
+    models.assert_identical(models.tensors(out), models.tensors(source))
+    assert (
+        len({json.dumps(json.loads((x / "config.json").read_text())) for x in (source, out)}) == 1
+    )
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize("name", DENSE)
+def test_log_throughput_counts_each_matmul(name):
+    expected, config = FAMILIES[name].reference(), FAMILIES[name].reference.config
+    count = sum(x.numel() for n, x in expected.initial.items() if x.dim() == 2 and "decoder" in n)
+    count += config["vocab_size"] * config["hidden_size"]
+    count += (
+        config["num_hidden_layers"]
+        * config["num_attention_heads"]
+        * config["head_dim"]
+        * models.LENGTH
+    )
+    one = "--mock-data --train-iters 1 --micro-batch-size 1 --global-batch-size 1"
+    (flops,) = run_ranks(1, logged_flops, words(parity.TRAINING, expected.flags, one)).results
+    assert flops == 6 * models.LENGTH * count

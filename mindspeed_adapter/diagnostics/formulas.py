@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mindspeed_adapter.ops.cross_entropy import soft_cap
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
@@ -32,9 +34,10 @@ def attention(
     causal: bool = True,
     window: int | None = None,
     mask: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
-    scores = scale * torch.einsum("qbnd,kbnd->bnqk", query, key)
+    scores = soft_cap(scale * torch.einsum("qbnd,kbnd->bnqk", query, key), softcap)
     queries, keys = scores.shape[2:]
     age = (torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)).to(scores.device)
     hidden = ((age < 0) & causal) | (age > (keys if window is None else window))
@@ -50,8 +53,10 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.logsumexp(-1) - logits.gather(-1, labels[..., None])[..., 0]
 
 
-def linear_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int) -> Tensor:
-    return cross_entropy(hidden @ weight.T, labels)
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int, softcap: float | None = None
+) -> Tensor:
+    return cross_entropy(soft_cap(hidden @ weight.T, softcap), labels)
 
 
 def adamw_(

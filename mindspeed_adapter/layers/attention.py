@@ -101,7 +101,8 @@ class FlashAttention(MegatronModule):
             raise AdapterError("The adapter's attention takes no attention bias.")
         # With a KV cache Megatron says `no_mask` for one query, which causal handles alike.
         causal = self.attn_mask_type in CAUSAL or attn_mask_type in CAUSAL
-        options = Options(self.scale, self.dropout if self.training else 0.0, self.pad_value)
+        dropout = self.dropout if self.training else 0.0
+        options = Options(self.scale, dropout, self.pad_value, self.config.attn_logit_softcapping)
         is_flat = query.dim() == 3
         if is_flat:
             query, key, value = query[:, None], key[:, None], value[:, None]

@@ -20,8 +20,11 @@ def loss_in_chunks(*, output_layer: Any, labels: Tensor, **given: Any) -> Tensor
     """An `output_processor` for `GPTModel`. labels: [B, S]. Returns [B, S]."""
 
     def losses(hidden: Tensor, weight: Tensor, group: Any) -> Tensor:
-        chunk = output_layer.config.loss_chunk_size
-        return linear_cross_entropy(hidden, weight, labels.T, chunk, group)
+        chunk, cap = (
+            output_layer.config.loss_chunk_size,
+            output_layer.config.output_logit_softcapping,
+        )
+        return linear_cross_entropy(hidden, weight, labels.T, chunk, group, cap)
 
     return through_output_layer(losses, output_layer=output_layer, **given).T.contiguous()
 
@@ -32,11 +35,10 @@ def through_output_layer(
     hidden_states: Tensor,
     output_layer: Any,
     output_weight: Tensor | None,
-    scale_logits: Callable[[Tensor], Tensor],
     **_: Any,
 ) -> Tensor:
     """`function(hidden [S, B, H], weight [V / TP, H], group)` in place of the layer's matmul."""
-    group = output_layer.tp_group
+    group, config = output_layer.tp_group, output_layer.config
 
     def project(
         input: Tensor, weight: Tensor, sequence_parallel: bool, allreduce_dgrad: bool, **_: Any
@@ -45,8 +47,8 @@ def through_output_layer(
             input = tensor_parallel.gather_from_sequence_parallel_region(input, group=group)
         elif allreduce_dgrad:
             input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=group)
-        # The layer has no bias, so scaling its input scales the logits.
-        return function(scale_logits(input), weight, group)
+        # The layer has no bias, so scaling its input scales the logits. `function` caps them.
+        return function(input * config.mup_output_mult if config.use_mup else input, weight, group)
 
     # The layer itself is called, because its hook waits for an overlapped parameter gather.
     with swapped(output_layer, _forward_impl=project):

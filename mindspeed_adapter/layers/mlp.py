@@ -14,6 +14,10 @@ from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
 from mindspeed_adapter.ops.swiglu import swiglu
 
 
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
 def mlp_forward(
     upstream: Callable, mlp: MLP, hidden: Tensor, scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:

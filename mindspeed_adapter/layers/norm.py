@@ -30,10 +30,12 @@ class Norm(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """x: [..., H]. The output has the weight's dtype, also for an fp32 residual stream."""
-        weight = self.weight + 1 if self.config.layernorm_zero_centered_gamma else self.weight
-        x = x.to(weight.dtype)
-        if self.bias is not None:
-            return F.layer_norm(x, weight.shape, weight, self.bias, self.eps)
-        if self.config.use_fused_rmsnorm:
+        x, weight = x.to(self.weight.dtype), self.weight
+        if self.config.layernorm_zero_centered_gamma:
+            weight = weight.float() + 1  # In bf16, the sum would round small weights away.
+        if self.bias is None and self.config.use_fused_rmsnorm:
             return rms_norm(x, weight, self.eps)
-        return F.rms_norm(x, weight.shape, weight, self.eps)
+        wide = x.to(weight.dtype)
+        if self.bias is None:
+            return F.rms_norm(wide, weight.shape, weight, self.eps).to(x.dtype)
+        return F.layer_norm(wide, weight.shape, weight, self.bias.to(weight), self.eps).to(x.dtype)

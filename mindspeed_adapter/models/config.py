@@ -70,6 +70,8 @@ _ALL = [
            is_required=True),
     Option("layernorm_zero_centered_gamma", False, older="apply_layernorm_1p add_rmsnorm_offset",
            flags="--apply-layernorm-1p --add-rmsnorm-offset"),
+    Option("input_embeds_norm", False),
+    Option("output_logit_softcapping", None, "tunable"),
     Option("mtp_num_layers"),
     Option("use_mup", False),
     Option("num_experts", fields="num_moe_experts"),
@@ -97,6 +99,7 @@ _ALL = [
         Option("swiglu", False, fields="gated_linear_unit activation_func"),
         Option("squared_relu", False, fields="activation_func"),
         Option("quick_geglu", False, fields="gated_linear_unit activation_func"),
+        Option("gelu_tanh", False),
         Option("glu_linear_offset", 0.0),
         Option("activation_func_clamp_value"),
     ),
@@ -108,9 +111,12 @@ _ALL = [
         Option("qk_layernorm", False),
         Option("qk_l2_norm", False),
         Option("softmax_scale"),
+        Option("query_pre_attn_scalar"),
+        Option("attn_logit_softcapping", None, "tunable"),
         Option("softmax_type", "vanilla"),
-        Option("window_size", None, "tunable"),
-        Option("window_attn_skip_freq", None, "tunable"),
+        Option("window_size", None, "tunable", "--window-size --interleave-sliding-window"),
+        Option("window_attn_skip_freq", None, "tunable",
+               "--window-attn-skip-freq --interleave-sliding-window"),
         Option("rotary_base", 10000, "tunable", is_required=True),
         Option("rotary_percent", 1.0, flags="--rotary-percent --partial-rotary-factor",
                older="partial_rotary_factor"),
@@ -197,14 +203,13 @@ _ALL = [
 # Megatron's and MindSpeed-LLM's, which no family has. A checkpoint may, and is then not taken for
 # a model without.
 ELSEWHERE = """
-    activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear mtp_hsm geglu gelu_tanh
-    apply_residual_connection_post_layernorm attention_latent_norm_epsilon attn_logit_softcapping
+    activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear mtp_hsm geglu
+    apply_residual_connection_post_layernorm attention_latent_norm_epsilon
     enable_mhc_connections wide_residual_num_streams experimental_attention_variant dim_model_base
     heterogeneous_layers_config_path hybrid_attention_ratio hybrid_mlp_ratio moe_num_hash_layers
     moe_shortcut_connection moe_use_norm_before_up_proj moe_mlp_glu_interleave_size scale_depth
     moe_shared_expert_glu_interleave_size enable_mla_scale_kv_lora enable_mla_scale_q_lora scale_emb
-    embedding_multiplier_scale output_multiplier_scale input_embeds_norm interleave_sliding_window
-    output_logit_softcapping query_pre_attn_scalar
+    embedding_multiplier_scale output_multiplier_scale
 """.split()  # noqa: SIM905
 OPTIONS = {option.name: option for option in (*_ALL, *map(Option, ELSEWHERE))}
 DEFAULTS = {name: option.default for name, option in OPTIONS.items()}

@@ -100,6 +100,7 @@ def _describe_rope(args: Namespace) -> None:
 
 
 def _describe_window(args: Namespace) -> None:
+    spellings.translate_window(args)
     if args.sliding_window and not args.window_size:
         args.window_size = (args.sliding_window - 1, 0)
     pattern = args.window_attn_skip_freq

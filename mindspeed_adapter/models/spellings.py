@@ -5,7 +5,7 @@ from argparse import Namespace
 # The options that they lead to are in `config.py`.
 SPELLINGS = """
     use_rope_scaling use_rotary_position_embeddings first_k_dense_replace n_shared_experts
-    sliding_window moe_router_topk_limited_devices
+    sliding_window interleave_sliding_window moe_router_topk_limited_devices
 """.split()  # noqa: SIM905
 
 
@@ -40,6 +40,11 @@ def translate_rope(args: Namespace) -> None:
         args.position_embedding_type = "rope"  # MLA rotates by itself.
     if (args.use_rope_scaling and not args.rope_scaling_type) or args.rope_scaling_type == "llama3":
         args.use_rope_scaling, args.rope_scaling_type = True, "llama3"
+
+
+def translate_window(args: Namespace) -> None:
+    if args.interleave_sliding_window and not args.window_size:
+        args.window_size, args.window_attn_skip_freq = (args.interleave_sliding_window - 1, 0), 2
 
 
 def shared_size(args: Namespace) -> int:

@@ -19,6 +19,7 @@ def attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
     pad_value: bool = True,
+    softcap: float | None = None,
 ) -> Tensor:
     """dropout(softmax(scale * Q Kᵀ)) V. A query that sees no key gives zeros.
 
@@ -28,6 +29,7 @@ def attention(
     mask: bool, True = hidden, on top of `causal`. [B or 1, 1, 1, Sk] hides padded keys;
         [B or 1, N or 1, Sq, Sk] is arbitrary.
     pad_value: give a fused kernel narrower values zero-padded to D. The result is the same.
+    softcap: c makes each score s into c * tanh(s / c), before the mask.
     Returns [Sq, B, N, Dv].
     """
     queries, batch, heads, width = query.shape
@@ -44,18 +46,18 @@ def attention(
     # A slice of the fused QKV projection would keep all of that alive until backward.
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
 
-    out = npu_attention(query, key, value, scale, causal, window, mask, dropout, pad_value)
+    out = npu_attention(query, key, value, scale, causal, window, mask, dropout, pad_value, softcap)
     if out is not None:
         return out
     is_plain = mask is None and window is None and not dropout and (queries == keys or not causal)
     missing = width - value.shape[-1]
-    if is_plain and _torch_has_flash(query):
+    if is_plain and not softcap and _torch_has_flash(query):
         if not missing:
             return _torch_flash(query, key, value, scale, causal)
         if missing > 0 and pad_value:
             out = _torch_flash(query, key, F.pad(value, (0, missing)), scale, causal)
             return out[..., :-missing]
-    return blockwise_attention(query, key, value, scale, causal, window, mask, dropout)
+    return blockwise_attention(query, key, value, scale, causal, window, mask, dropout, softcap)
 
 
 def _fits(mask: Tensor, batch: int, heads: int, queries: int, keys: int) -> bool:

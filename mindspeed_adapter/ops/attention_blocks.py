@@ -23,10 +23,11 @@ def blockwise_attention(
     window: int | None,
     mask: Tensor | None,
     dropout: float,
+    softcap: float | None,
 ) -> Tensor:
     """See `attention`. Backward computes each block's probabilities and dropout again."""
-    seed = draw_seed(query.device, dropout)
-    return _Blockwise.apply(query, key, value, Plan(scale, causal, window, mask, dropout, seed))
+    plan = Plan(scale, causal, window, mask, dropout, draw_seed(query.device, dropout), softcap)
+    return _Blockwise.apply(query, key, value, plan)
 
 
 def draw_seed(device: torch.device, dropout: float) -> int:
@@ -42,6 +43,7 @@ class Plan:
     mask: Tensor | None
     dropout: float
     seed: int
+    softcap: float | None
 
     def scores(self, q: Tensor, k: Tensor) -> Blocks:
         """For each block of b queries: its rows, the s keys in its reach, their scores, and
@@ -58,7 +60,7 @@ class Plan:
             columns = slice(0 if self.window is None else max(0, own - self.window), end)
             if end <= columns.start:
                 continue
-            scores = (q[:, :, rows].flatten(2, 3) * self.scale) @ k[:, :, columns].mT
+            scores = self._scores(q[:, :, rows], k[:, :, columns])
             self._hide(scores.unflatten(2, (-1, repeat)), rows, columns, own)
             keep = None
             if generator is not None:
@@ -90,9 +92,16 @@ class Plan:
             ds = (grad_rows @ v[:, :, columns, 0].mT).mul_(weights)
             dot = ds.sum(-1, keepdim=True) if dots is None else dots[:, :, rows].flatten(2, 3)
             ds.addcmul_(probabilities, dot, value=-1)
+            if self.softcap:
+                capped = self._scores(q[:, :, rows], k[:, :, columns, 0]).div_(self.softcap)
+                ds.mul_(1 - capped.square_())
             dq[:, :, rows] = (ds @ k[:, :, columns, 0]).unflatten(2, (-1, q.shape[3]))
             dk[:, :, columns, 0] += ds.mT @ q[:, :, rows].flatten(2, 3)
         return dq.mul_(self.scale), dk.mul_(self.scale), dv
+
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        scores = (q.flatten(2, 3) * self.scale) @ k.mT
+        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 
     def _hide(self, scores: Tensor, rows: slice, columns: slice, own: int) -> None:
         """scores: [B, G, b, R, s], changed in place."""

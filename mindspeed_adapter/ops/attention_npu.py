@@ -16,7 +16,9 @@ ALLOW_HIDDEN_ROWS = 2  # Its `inner_precise`.
 MAX_SEQUENCES = 1000
 
 
-def kernel_limits(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> dict[str, bool]:
+def kernel_limits(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, softcap: float | None
+) -> dict[str, bool]:
     """What the kernel needs under any mask."""
     queries, _, heads, width = query.shape
     return {
@@ -25,6 +27,7 @@ def kernel_limits(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> 
         "values no wider than keys": value.shape[-1] <= width,
         "1 to 1M keys and queries": len(key) > 0 and max(queries, len(key)) <= 10**6,
         "dropout below 1": dropout < 1,
+        "scores with no soft cap": not softcap,
     }
 
 
@@ -38,12 +41,13 @@ def npu_attention(
     mask: Tensor | None,
     dropout: float,
     pad_value: bool,
+    softcap: float | None,
 ) -> Tensor | None:
     """See `attention`. Returns None where the kernel cannot be used."""
     queries, batch, heads, width = query.shape
     keys, value_width = key.shape[0], value.shape[-1]
     is_padding = mask is not None and mask.shape[1:3] == (1, 1)
-    limits = kernel_limits(query, key, value, dropout) | {
+    limits = kernel_limits(query, key, value, dropout, softcap) | {
         "no more causal queries than keys": not causal or queries <= keys,
         "padding without a window or a cache, on at most 1000 samples": not is_padding
         or (window is None and batch <= MAX_SEQUENCES and (queries == keys or not causal)),

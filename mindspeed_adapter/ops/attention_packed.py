@@ -25,6 +25,7 @@ def packed_attention(
     window: int | None = None,
     dropout: float = 0.0,
     pad_value: bool = True,
+    softcap: float | None = None,
 ) -> Tensor:
     """`attention` within each document of a packed sequence, with no mask.
 
@@ -36,11 +37,12 @@ def packed_attention(
         raise ValueError("packed attention needs a batch of 1, and ends that rise to its length")
     tiles = Tiles(causal, window, documents, documents)
     inputs = (x.contiguous() for x in (query, key, value))
-    return _Packed.apply(*inputs, tiles, Options(scale, dropout, pad_value))
+    return _Packed.apply(*inputs, tiles, Options(scale, dropout, pad_value, softcap))
 
 
 def _backend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
-    is_fused = use_kernel("attention", query, kernel_limits(query, key, value, options.dropout))
+    limits = kernel_limits(query, key, value, options.dropout, options.softcap)
+    is_fused = use_kernel("attention", query, limits)
     return attention_tiles_npu if is_fused else attention_tiles_fallback
 
 

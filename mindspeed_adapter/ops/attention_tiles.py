@@ -14,6 +14,7 @@ class Options:
     scale: float
     dropout: float = 0.0
     pad_value: bool = True
+    softcap: float | None = None
 
 
 @dataclass(eq=False)

@@ -54,12 +54,13 @@ def _plans(tiles: Tiles, options: Options, seed: int) -> Iterator[tuple[slice, s
     for number, (queries, keys) in enumerate(zip(rows, columns, strict=True)):
         is_cut = tiles.window is not None and tiles.window < keys[1] - keys[0] - 1
         window = tiles.window if is_cut else None
-        plan = Plan(options.scale, tiles.causal, window, None, options.dropout, seed + number)
+        noise = (options.dropout, seed + number)
+        plan = Plan(options.scale, tiles.causal, window, None, *noise, options.softcap)
         yield slice(*queries), slice(*keys), plan
 
 
 def _has_flash(query: Tensor, key: Tensor, value: Tensor, plan: Plan) -> bool:
-    is_plain = plan.window is None and not plan.dropout
+    is_plain = plan.window is None and not (plan.dropout or plan.softcap)
     fits = value.shape[-1] <= key.shape[-1] and (len(query) == len(key) or not plan.causal)
     return query.device.type == "cpu" and is_plain and fits
 

@@ -7,6 +7,10 @@ from torch import Tensor
 from mindspeed_adapter.ops.dispatch import at_least_fp32, use_kernel
 
 
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return torch.tanh(x / cap) * cap if cap else x
+
+
 def slice_loss(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The loss as if this slice were the whole vocabulary, and the target's logit.
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_adapter.ops.cross_entropy import slice_gradient, slice_loss
+from mindspeed_adapter.ops.cross_entropy import slice_gradient, slice_loss, soft_cap
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -30,6 +30,7 @@ def linear_cross_entropy(
     labels: Tensor,
     chunk: int,
     group: dist.ProcessGroup | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, labels)`, with logits for only `chunk` tokens at a time.
 
@@ -38,8 +39,10 @@ def linear_cross_entropy(
     """
     flat = hidden.reshape(-1, hidden.shape[-1])
     is_frozen = torch.is_grad_enabled() and hidden.requires_grad and not weight.requires_grad
-    function = _ThroughFrozen if is_frozen else _FromHidden
-    return function.apply(flat, weight, labels.reshape(-1), chunk, group).view(labels.shape)
+    inputs = (flat, weight, labels.reshape(-1), chunk, group)
+    if is_frozen and not softcap:
+        return _ThroughFrozen.apply(*inputs).view(labels.shape)
+    return _FromHidden.apply(*inputs, softcap).view(labels.shape)
 
 
 def _localise(labels: Tensor, width: int, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
@@ -84,32 +87,36 @@ class _FromLogits(torch.autograd.Function):
 class _FromHidden(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int, group: Any
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int, group: Any, cap: Any
     ) -> Tensor:
         target, is_here = _localise(labels, len(weight), group)
         chunks = zip(hidden.split(chunk), target.split(chunk), strict=True)
-        losses, picked = zip(*(slice_loss(h @ weight.T, t) for h, t in chunks), strict=True)
+        found = (slice_loss(soft_cap(h @ weight.T, cap), t) for h, t in chunks)
+        losses, picked = zip(*found, strict=True)
         loss, share = _join(torch.cat(losses), torch.cat(picked), is_here, group)
         ctx.save_for_backward(hidden, weight, target, is_here, share)
-        ctx.chunk = chunk
+        ctx.chunk, ctx.cap = chunk, cap
         return loss
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, target, is_here, share = ctx.saved_tensors
         grad_hidden = hidden.new_empty(hidden.shape)
         # Summed in fp32, so that the error does not grow with the number of chunks.
         total = torch.zeros_like(weight, dtype=grad.dtype) if ctx.needs_input_grad[1] else None
         columns = (hidden, grad_hidden, target, *_weights(grad, share, is_here))
         for h, grad_h, *rest in zip(*(column.split(ctx.chunk) for column in columns), strict=True):
-            grad_logits = slice_gradient(h @ weight.T, *rest)
+            grad_logits = slice_gradient(logits := soft_cap(h @ weight.T, ctx.cap), *rest)
+            if ctx.cap:
+                grad_logits.mul_(1 - logits.div_(ctx.cap).square_())
+            del logits
             grad_h.copy_(grad_logits @ weight)
             if total is not None and total.dtype == weight.dtype:
                 total.addmm_(grad_logits.T, h)
             elif total is not None:
                 total.add_(grad_logits.T @ h)
-        return grad_hidden, None if total is None else total.to(weight.dtype), None, None, None
+        return grad_hidden, None if total is None else total.to(weight.dtype), *[None] * 4
 
 
 class _ThroughFrozen(torch.autograd.Function):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mindspeed_adapter.layers.loss import through_output_layer
 from mindspeed_adapter.layers.token_layout import cp_shard
+from mindspeed_adapter.ops.cross_entropy import soft_cap
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.rl.batching import padded
 from mindspeed_adapter.rl.objective import Sample
@@ -67,7 +68,7 @@ class Batch:
         first = group.rank() * len(weight)
         columns = torch.arange(first, first + len(weight), device=weight.device)
         # Megatron pads the vocabulary with rows that the engine does not have.
-        summarise = partial(_summary, columns, self.vocabulary, self.args.rollout_temperature)
+        summarise = partial(_summary, columns, self.vocabulary, self.args)
         size = self.args.loss_chunk_size or CHUNK
         if torch.is_grad_enabled():
             weight = weight.float()  # The chunks' gradients are then summed in fp32.
@@ -87,11 +88,11 @@ class Batch:
 
 
 def _summary(
-    columns: Tensor, vocabulary: int, temperature: float, hidden: Tensor, weight: Tensor, y: Tensor
+    columns: Tensor, vocabulary: int, args: Namespace, hidden: Tensor, weight: Tensor, y: Tensor
 ) -> Tensor:
     """[3, rows]: over this slice of the vocabulary, the logsumexp, y's logit and the mean logit."""
-    logits = (hidden @ weight.to(hidden.dtype).T).float() / temperature
-    logits = logits.masked_fill(columns >= vocabulary, NEVER)
+    logits = soft_cap(hidden @ weight.to(hidden.dtype).T, args.output_logit_softcapping)
+    logits = (logits.float() / args.rollout_temperature).masked_fill(columns >= vocabulary, NEVER)
     local = (y - columns[0])[:, None]
     nearest = local.clamp(0, len(columns) - 1)
     picked = (logits.gather(1, nearest) * (nearest == local))[:, 0]

@@ -1,12 +1,13 @@
 """Megatron 0.19."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
 from mindspeed_adapter.features import OFF_CUDA, WITHOUT_TE, Feature
+from mindspeed_adapter.patches.model.scales import ATTENTION_CAP
 from mindspeed_adapter.patches.platform.megatron_calls import CUDA_TYPES, report_cuda_types
 from mindspeed_adapter.patching.patch import Releases
 from mindspeed_adapter.patching.swap import swapped
@@ -18,6 +19,15 @@ RETIRE = "0.19 is dropped."
 
 platform = Feature("platform-0.19", Releases(before="0.20"), is_stock=True)
 feature = Feature("megatron-0.19", Releases(before="0.20"))
+feature.flag("--attn-logit-softcapping", ATTENTION_CAP, config="model", type=float)
+
+
+@feature.check_config
+def check_attention_can_cap(config: Any) -> Iterator[str]:
+    from mindspeed_adapter.layers.attention import is_flash
+
+    if config.attn_logit_softcapping and not (is_flash(config) and WITHOUT_TE.holds()):
+        yield "Only flash attention has --attn-logit-softcapping here. Use it, or Megatron 0.20."
 
 
 def start(args: Namespace, config: Any) -> dict[str, Any]:

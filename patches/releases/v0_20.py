@@ -10,6 +10,7 @@ from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.features import OFF_CUDA, ON_NPU, WITHOUT_TE, Feature
 from mindspeed_adapter.patches.model import mamba
+from mindspeed_adapter.patches.model.scales import ATTENTION_CAP
 from mindspeed_adapter.patches.platform.megatron_calls import skip_warm_up
 from mindspeed_adapter.patches.platform.megatron_import import (
     do_without_triton,
@@ -104,9 +105,10 @@ feature.shadows |= {
     "--original-max-position-embeddings": "Under YaRN it has upstream's meaning.",
     "--use-fused-mhc": "Both are for hyper-connections, which are refused.",
 }
+feature.flag("--attn-logit-softcapping", ATTENTION_CAP)
 NOT_FOLLOWED = """
     --activation-func-tanh-clamp-scale --activation-func-tanh-clamp-scale-linear
-    --attn-logit-softcapping --enable-mhc-connections --wide-residual=wide_residual_num_streams
+    --enable-mhc-connections --wide-residual=wide_residual_num_streams
     --moe-num-hash-layers --moe-shortcut-connection --moe-use-norm-before-up-proj --mtp-hsm
     --freeze-base-model-for-mtp --attention-latent-norm-epsilon --output-logit-dtype=logit_dtype
     --attention-cp-layout:zigzag --linear-cp-layout:zigzag --linear-cp-mode:headwise
@@ -259,7 +261,6 @@ def chunk_the_loss(original: Callable, self: Any, labels: Any) -> Any:
         output_layer=self.output_layer,
         output_weight=self.shared_embedding_or_output_weight() if is_tied else None,
         labels=labels,
-        scale_logits=self._scale_logits,
     )
 
 

@@ -59,7 +59,7 @@ def test_one_launch_names_every_refused_flag(validated):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (f"{SPEC}.gemma2_spec layer_spec", "the adapter has only"),
+        (f"{SPEC}.qwen3_next_spec layer_spec", "the adapter has only"),
         ("--tokenizer-type Llama2Tokenizer --tokenizer-model nowhere.model", "nowhere.model"),
         ("--enable-hf2mg-convert", "takes its Hugging Face folder from --load"),
         ("--noop-layers 7", "takes some of the places 0 to 1"),

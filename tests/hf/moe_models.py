@@ -106,14 +106,25 @@ def save(model, kind, folder):
 @functools.cache
 def trained(kind):
     """The untrained model's folder, which tests must not change, and its `parity.Reference`."""
-    model, folder = build(kind), Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    return train(build(kind), kind, LENGTH)
+
+
+def train(model, kind, length):
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+
+    # `parity` draws norms' weights around 1. Where a norm adds 1 itself, each would double.
+    offsets = [x for name, x in model.named_parameters() if "norm" in name and not x.any()]
+
+    def centre(model):
+        for weight in offsets:
+            weight.data -= 1
 
     def save_first(batch):
         if not any(folder.iterdir()):
             save(model, kind, folder)
         return 0
 
-    expected = parity.reference(model, to_megatron, FROZEN_BIAS, LENGTH, save_first)
+    expected = parity.reference(model, to_megatron, FROZEN_BIAS, length, save_first, adjust=centre)
     return folder, dataclasses.replace(expected, is_loaded=True)
 
 

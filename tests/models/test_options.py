@@ -69,6 +69,11 @@ MODELS = {
         --mtp-num-layers 2 --mtp-use-repeated-layer""",
         "",
     ),
+    "caps": (
+        f"""{ROPE} --gelu-tanh --input-embeds-norm --query-pre-attn-scalar 3
+        --attn-logit-softcapping 2 --output-logit-softcapping 3 --interleave-sliding-window 4""",
+        "",
+    ),
     "Sinkhorn": (
         f"""{ROPE} --num-experts 4 --moe-router-load-balancing-type sinkhorn --swiglu
         --disable-bias-linear""",
@@ -154,7 +159,7 @@ def test_a_resume_needs_no_flag_of_the_model(train, runs, name, asking):
     torch.testing.assert_close(resumed.results, whole.results, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["muP", "YaRN", "MLA", "Sinkhorn", "hybrid"])
+@pytest.mark.parametrize("name", ["muP", "YaRN", "MLA", "caps", "Sinkhorn", "hybrid"])
 def test_the_same_command_changes_no_option(runs, name, monkeypatch, data_flags):
     from megatron.training import arguments
 

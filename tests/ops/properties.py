@@ -142,6 +142,7 @@ def losses_match(length, batch, vocab, chunk):
     inputs = [random(length, batch, 6), random(vocab, 6)]
     plain = formulas.linear_cross_entropy
     assert_matches(linear_cross_entropy, plain, inputs, labels=labels, chunk=chunk)
+    assert_matches(linear_cross_entropy, plain, inputs, labels=labels, chunk=chunk, softcap=1.5)
 
 
 PROPERTIES = {

@@ -12,7 +12,7 @@ from mindspeed_adapter.ops.adamw import adamw_
 from mindspeed_adapter.ops.attention import attention
 from mindspeed_adapter.ops.swiglu import swiglu
 from mindspeed_adapter.parallel.vocab_loss import cross_entropy, linear_cross_entropy
-from tests.ops.properties import PROPERTIES
+from tests.ops.properties import PROPERTIES, assert_matches, random
 
 ADAM = {"step": 2, "lr": 0.1, "betas": (0.9, 0.95), "eps": 1e-6, "weight_decay": 0.2}
 
@@ -81,3 +81,10 @@ def test_the_portable_path_is_logged_once(caplog, capsys):
         for _ in range(2):
             swiglu(torch.ones(2))
     assert capsys.readouterr().out.count("swiglu runs its fallback: the device is cpu") == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 9}, {"causal": False}])
+def test_capped_attention_matches_the_formula(options):
+    torch.manual_seed(0)
+    inputs = [random(70, 2, heads, 8) for heads in (4, 2, 2)]
+    assert_matches(attention, formulas.attention, inputs, scale=1, softcap=2, **options)

@@ -102,7 +102,7 @@ def test_each_flag_that_is_said_to_hide_one_does(monkeypatch):
 
 
 def test_a_python_caller_is_refused_a_new_option_too():
-    if "attn_logit_softcapping" not in MLATransformerConfig.__dataclass_fields__:
+    if "mtp_hsm" not in MLATransformerConfig.__dataclass_fields__:
         pytest.skip("This release has no such option.")
-    with pytest.raises(AdapterError, match="--attn-logit-softcapping is not supported"):
-        MLATransformerConfig(num_layers=1, num_attention_heads=1, attn_logit_softcapping=30.0)
+    with pytest.raises(AdapterError, match="--mtp-hsm is not supported"):
+        MLATransformerConfig(num_layers=1, num_attention_heads=1, mtp_hsm=True)

@@ -24,6 +24,12 @@ LAYER = {
     "post_attention_layernorm": "pre_mlp_layernorm",
     "mlp.gate": "mlp.router",
 }
+# Where a layer has all three, the first is no longer the MLP's input norm.
+POST_NORMS = {
+    "post_attention_layernorm": "post_attn_norm",
+    "pre_feedforward_layernorm": "pre_mlp_layernorm",
+    "post_feedforward_layernorm": "post_mlp_layernorm",
+}
 MAMBA = {
     "backbone.embeddings": "embedding.word_embeddings",
     "backbone.norm_f": "decoder.final_norm",
@@ -59,6 +65,9 @@ def _weights(tensors, names):
 
 def _layer(theirs):
     ours, mlp = {}, "mlp"
+    if "pre_feedforward_layernorm.weight" in theirs:
+        ours = _weights(theirs, POST_NORMS)
+        del theirs["post_attention_layernorm.weight"]
     for kind in ("weight", "bias"):
         if f"self_attn.k_proj.{kind}" in theirs:
             qkv = [theirs.pop(f"self_attn.{x}_proj.{kind}") for x in "qkv"]

@@ -184,9 +184,12 @@ def train_and_compare(expected, flags, prepare=None):
             0, (-1, mpu.get_data_parallel_world_size(), MICRO_BATCH)
         )
         wanted = batches[:, mpu.get_data_parallel_rank()]
-        if get_args().hybrid_layer_pattern:  # Each rank has a slice. Other tests cut their own.
-            group = mpu.get_context_parallel_group()
-            wanted = wanted.chunk(group.size(), -1)[group.rank()]
+        size, rank = mpu.get_context_parallel_world_size(), mpu.get_context_parallel_rank()
+        if get_args().hybrid_layer_pattern:
+            wanted = wanted.chunk(size, -1)[rank]
+        elif wanted.shape[-1] > losses[0].shape[-1]:
+            chunks = wanted.chunk(2 * size, -1)
+            wanted = torch.cat((chunks[rank], chunks[-1 - rank]), -1)
         note("loss", "per token", torch.stack(losses) - wanted)
     return worst, [name for name, _ in parameters]
 

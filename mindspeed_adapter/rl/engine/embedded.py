@@ -24,6 +24,8 @@ GATHERING = 0.02  # Seconds without a new request, after which a batch starts.
 def load_model(folder: str) -> Any:
     entries = decode_config(Path(folder, "config.json").read_bytes())
     config = AutoConfig.for_model(**plain_config(entries))
+    if getattr(config, "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # transformers' default would leave the cap out.
     # Mapped weights would change under the engine while a receiver patches their file.
     model, found = AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype="auto", disable_mmap=True, output_loading_info=True
