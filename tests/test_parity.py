@@ -122,6 +122,18 @@ FAMILIES = {
     "llama, tied": Family(partial(llama.reference, tied=True), "PP-cheap SP-cheap DP"),
     "llama 3": Family(partial(llama.reference, scaled=True), "one", flags=llama.SCALING_FLAGS),
     "qwen3": Family(Dense("qwen3", head_dim=12), "TP-CP"),
+    "gemma2": Family(
+        Dense(
+            "gemma2",
+            head_dim=12,
+            sliding_window=5,
+            query_pre_attn_scalar=3,
+            attn_logit_softcapping=2.0,
+            final_logit_softcapping=3.0,
+        ),
+        "one TP-CP! SP-ulysses-cheap",
+        "SP-full-cheap VPP DP",
+    ),
     "mamba": Family(mamba.reference, "one CP-block CP4", "PP"),
     "mamba, 2 groups": Family(partial(mamba.reference, 2), "TP-cheap"),
     "mamba, 4 groups": Family(partial(mamba.reference, 4), "SP-CP! DP-cheap"),

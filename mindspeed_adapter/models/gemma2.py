@@ -1,0 +1,59 @@
+"""Gemma 2: `--spec mindspeed_adapter.models.gemma2 layer_spec`."""
+
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+from mindspeed_adapter.layers.layer_spec import per_layer_spec
+from mindspeed_adapter.layers.post_norm import PostNormLayer
+from mindspeed_adapter.layers.provider import transformer_layer
+from mindspeed_adapter.models import converters, decoder
+from mindspeed_adapter.models.family import Converter
+from mindspeed_adapter.models.llama import LLAMA
+
+# Either may be null, for no cap.
+CAPS = {
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "output_logit_softcapping": "final_logit_softcapping",
+}
+
+layer_spec = per_layer_spec(partial(transformer_layer, module=PostNormLayer))
+
+
+def _mlp(args: Namespace) -> decoder.Weights:
+    yield decoder.norm("post_attn_norm.weight", "post_attention_layernorm", args.hidden_size)
+    yield from decoder.mlp(args, hf_norm="pre_feedforward_layernorm")
+    yield decoder.norm("post_mlp_layernorm.weight", "post_feedforward_layernorm", args.hidden_size)
+
+
+def _caps_from_hf(config: Any) -> dict[str, Any]:
+    return {name: getattr(config, entry) for name, entry in CAPS.items()}
+
+
+def _uncounted_flops(args: Namespace) -> int:
+    """Megatron counts an MLP's gate only under SwiGLU."""
+    return 2 * args.hidden_size * args.ffn_hidden_size * args.num_layers * args.gelu_tanh
+
+
+GEMMA2 = LLAMA.derive(
+    "gemma2",
+    "Gemma2ForCausalLM",
+    spec=__name__,
+    config_mapping={"query_pre_attn_scalar": "query_pre_attn_scalar"},
+    fixed={
+        "swiglu": False,
+        "gelu_tanh": True,
+        "input_embeds_norm": True,
+        "layernorm_zero_centered_gamma": True,
+    },
+    converters=(
+        *(converters.ROPE, converters.HEAD_SIZE, converters.TIED, converters.LAYER_WINDOWS),
+        Converter(_caps_from_hf, lambda args: {x: getattr(args, n) for n, x in CAPS.items()}),
+        converters.only("hidden_activation", "gelu_pytorch_tanh"),
+        converters.only("attention_bias", False),
+        converters.only("use_bidirectional_attention", None, False),
+    ),
+    weights=partial(decoder.weights, mlp=_mlp),
+    uncounted_flops=_uncounted_flops,
+    mindspeed_specs=("gemma2_spec",),
+)
