@@ -68,6 +68,7 @@ class Feature:
 
     name: str
     releases: Releases = field(default_factory=Releases)
+    retire: str = "Never."  # The upstream change that would make its patches needless.
     is_stock: bool = False  # Megatron's own layers and optimizer need it, to run on the platform.
     flags: list[Flag] = field(default_factory=list)
     patches: list[Patch] = field(default_factory=list)
@@ -89,6 +90,10 @@ class Feature:
     ) -> None:
         """Add a flag to Megatron's parser. With no argparse keywords, describe one of its own."""
         self.flags.append(Flag(name, status, note, parsing or None, config))
+
+    def toggle(self, name: str, note: str, **options: Any) -> None:
+        """Add a flag that takes no value, and is off by default."""
+        self.flag(name, note, action="store_true", **options)
 
     def switch(self, name: str, note: str, *, config: Config) -> None:
         """Add a flag that is on by default, and its `--no-` form."""
@@ -131,19 +136,18 @@ class Feature:
         target: str,
         reason: str,
         *,
-        retire: str,
+        retire: str | None = None,
         when: Condition | None = None,
         runs: Moment = "call",
         kind: Kind = "wrap",
         releases: Releases | None = None,
     ) -> Callable[[F], F]:
-        """Declare a patch. `retire` is the upstream change that would make it needless.
-
-        One on a call into Megatron gets its arguments by name.
-        """
+        """Declare a patch. One on a call into Megatron gets its arguments by name."""
 
         def decorate(function: F) -> F:
-            patch = Patch(target, kind, function, self.name, reason, retire, when, runs)
+            patch = Patch(
+                target, kind, function, self.name, reason, retire or self.retire, when, runs
+            )
             patch.releases, patch.by_name = releases or self.releases, patch.package == "megatron"
             self.patches.append(patch)
             return function
@@ -167,6 +171,11 @@ def features() -> list[Feature]:
 
 def all_flags() -> list[Flag]:
     return [flag for feature in features() for flag in feature.flags]
+
+
+def add_defaults(args: Namespace) -> None:
+    """A namespace that was built by hand lacks the adapter's flags."""
+    vars(args).update({x.dest: x.default for x in all_flags() if x.parsing and x.dest not in args})
 
 
 def refusals(args: Namespace) -> list[str]:

@@ -13,6 +13,7 @@ from mindspeed_adapter.data.options import RAW_FLAGS
 from mindspeed_adapter.data.prompts import PROMPT_TYPES
 from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.features import all_flags
 from mindspeed_adapter.messages import dest_of, flag_of, logger
 
 RECORD_VERSION = 1
@@ -69,8 +70,7 @@ def fingerprint(
 
 def check_prepared(prefix: str, args: Namespace) -> None:
     """Instruction data that was prepared ahead must suit the run, as far as its record tells."""
-    dests = {flag: dest_of(flag) for flag in RAW_FLAGS}
-    given = {f: d for f, d in dests.items() if getattr(args, d) != _default(f)}
+    given = {x.name: x.dest for x in all_flags() if x.name in RAW_FLAGS and x.is_set(args)}
     try:
         made_from = json.loads(path_of(prefix).read_bytes())["made_from"]
     except (OSError, ValueError):  # MindSpeed-LLM's has none.
@@ -88,11 +88,6 @@ def check_prepared(prefix: str, args: Namespace) -> None:
         raise AdapterError(
             f"{prefix} was prepared with another {', '.join(other)}. Name the raw data instead."
         )
-
-
-def _default(flag: str) -> Any:
-    parsing = RAW_FLAGS[flag][1]
-    return False if parsing.get("action") == "store_true" else parsing.get("default")
 
 
 def _vocabulary(tokenizer: Any, args: Namespace) -> str | None:

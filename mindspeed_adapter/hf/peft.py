@@ -41,7 +41,7 @@ def write_adapter(
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": checkpoint.home,
         "r": checkpoint.rank,
-        "lora_alpha": checkpoint.settings.lora_alpha,
+        "lora_alpha": checkpoint.args.lora_alpha,
         "inference_mode": True,
         "target_modules": list(modules),
         "target_parameters": [".".join(key) for key in experts] or None,

@@ -30,7 +30,8 @@ class Norm(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """x: [..., H]. The output has the weight's dtype, also for an fp32 residual stream."""
-        x, weight = x.to(self.weight.dtype), self.weight
+        weight: torch.Tensor = self.weight
+        x = x.to(weight.dtype)
         if self.config.layernorm_zero_centered_gamma:
             weight = weight.float() + 1  # In bf16, the sum would round small weights away.
         if self.bias is None and self.config.use_fused_rmsnorm:

@@ -30,15 +30,6 @@ class Option:
     def spellings(self) -> list[str]:
         return self.flags.split() or [flag_of(self.name)]
 
-    def spell(self, value: Any) -> str:
-        """As the user would type it."""
-        flag = self.spellings[0]
-        if flag.startswith(("--disable-", "--no-y")):
-            value = value is False
-        if value is None or value is False:
-            return f"no {flag}"
-        return flag if value is True else f"{flag} {value}"
-
 
 def _when(applies: Callable[[Namespace], Any], *options: Option) -> list[Option]:
     return [replace(option, applies=applies) for option in options]
@@ -216,7 +207,12 @@ DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 
 
 def spell(name: str, value: Any) -> str:
-    return OPTIONS[name].spell(value)
+    """An option, as the user would type it."""
+    flag = OPTIONS[name].spellings[0]
+    value = value is False if flag.startswith(("--disable-", "--no-yarn")) else value
+    if value is None or value is False:
+        return f"no {flag}"
+    return flag if value is True else f"{flag} {value}"
 
 
 def differences(args: Namespace, wanted: dict[str, Any]) -> list[str]:

@@ -100,7 +100,8 @@ def register(family: Family) -> Family:
 
 
 @functools.cache
-def _import_families() -> None:
+def families() -> dict[str, Family]:
+    """By `model_type`. It also holds those that are registered later."""
     own = sorted(each.name for each in pkgutil.iter_modules(models.__path__))
     for name in ("llama", *own):  # Of several families that fit, the first is taken.
         importlib.import_module(f"{models.__name__}.{name}")
@@ -111,10 +112,6 @@ def _import_families() -> None:
             raise AdapterError(
                 f"{VARIABLE} names {name}, which does not import: {error}."
             ) from error
-
-
-def families() -> dict[str, Family]:
-    _import_families()
     return _REGISTERED
 
 

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mindspeed_adapter.ops.attention_blocks import blockwise_attention
+from mindspeed_adapter.ops.attention_blocks import Blockwise, Plan, draw_seed
 from mindspeed_adapter.ops.attention_npu import npu_attention
+from mindspeed_adapter.ops.attention_tiles import Options
 
 
 def attention(
@@ -46,7 +47,8 @@ def attention(
     # A slice of the fused QKV projection would keep all of that alive until backward.
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
 
-    out = npu_attention(query, key, value, scale, causal, window, mask, dropout, pad_value, softcap)
+    options = Options(scale, dropout, pad_value, softcap)
+    out = npu_attention(query, key, value, causal, window, mask, options)
     if out is not None:
         return out
     is_plain = mask is None and window is None and not dropout and (queries == keys or not causal)
@@ -57,7 +59,8 @@ def attention(
         if missing > 0 and pad_value:
             out = _torch_flash(query, key, F.pad(value, (0, missing)), scale, causal)
             return out[..., :-missing]
-    return blockwise_attention(query, key, value, scale, causal, window, mask, dropout, softcap)
+    plan = Plan(scale, causal, window, mask, dropout, draw_seed(query.device, dropout), softcap)
+    return Blockwise.apply(query, key, value, plan)
 
 
 def _fits(mask: Tensor, batch: int, heads: int, queries: int, keys: int) -> bool:

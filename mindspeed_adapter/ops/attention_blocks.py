@@ -14,22 +14,6 @@ BLOCK = 64
 Blocks = Iterator[tuple[slice, slice, Tensor, Tensor | None]]
 
 
-def blockwise_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    causal: bool,
-    window: int | None,
-    mask: Tensor | None,
-    dropout: float,
-    softcap: float | None,
-) -> Tensor:
-    """See `attention`. Backward computes each block's probabilities and dropout again."""
-    plan = Plan(scale, causal, window, mask, dropout, draw_seed(query.device, dropout), softcap)
-    return _Blockwise.apply(query, key, value, plan)
-
-
 def draw_seed(device: torch.device, dropout: float) -> int:
     """From the device's generator, which Megatron forks per rank and rewinds to recompute."""
     return int(torch.randint(2**62, (), device=device)) if dropout else 0
@@ -130,7 +114,9 @@ def by_position(x: Tensor, like: Tensor) -> Tensor:
     return x.permute(2, 0, 1, 3, 4).to(like.dtype).contiguous().flatten(2, 3)
 
 
-class _Blockwise(torch.autograd.Function):
+class Blockwise(torch.autograd.Function):
+    """See `attention`. Backward computes each block's probabilities and dropout again."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Plan) -> Tensor:
         ctx.save_for_backward(query, key, value)

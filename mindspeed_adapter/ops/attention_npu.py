@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mindspeed_adapter.ops.attention_tiles import Options
 from mindspeed_adapter.ops.dispatch import use_kernel
 
 # The kernel's `sparse_mode`.
@@ -16,9 +17,7 @@ ALLOW_HIDDEN_ROWS = 2  # Its `inner_precise`.
 MAX_SEQUENCES = 1000
 
 
-def kernel_limits(
-    query: Tensor, key: Tensor, value: Tensor, dropout: float, softcap: float | None
-) -> dict[str, bool]:
+def kernel_limits(query: Tensor, key: Tensor, value: Tensor, options: Options) -> dict[str, bool]:
     """What the kernel needs under any mask."""
     queries, _, heads, width = query.shape
     return {
@@ -26,8 +25,8 @@ def kernel_limits(
         "at most 256 heads, at most 768 wide": heads <= 256 and width <= 768,
         "values no wider than keys": value.shape[-1] <= width,
         "1 to 1M keys and queries": len(key) > 0 and max(queries, len(key)) <= 10**6,
-        "dropout below 1": dropout < 1,
-        "scores with no soft cap": not softcap,
+        "dropout below 1": options.dropout < 1,
+        "scores with no soft cap": not options.softcap,
     }
 
 
@@ -35,19 +34,16 @@ def npu_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scale: float,
     causal: bool,
     window: int | None,
     mask: Tensor | None,
-    dropout: float,
-    pad_value: bool,
-    softcap: float | None,
+    options: Options,
 ) -> Tensor | None:
     """See `attention`. Returns None where the kernel cannot be used."""
     queries, batch, heads, width = query.shape
     keys, value_width = key.shape[0], value.shape[-1]
     is_padding = mask is not None and mask.shape[1:3] == (1, 1)
-    limits = kernel_limits(query, key, value, dropout, softcap) | {
+    limits = kernel_limits(query, key, value, options) | {
         "no more causal queries than keys": not causal or queries <= keys,
         "padding without a window or a cache, on at most 1000 samples": not is_padding
         or (window is None and batch <= MAX_SEQUENCES and (queries == keys or not causal)),
@@ -55,17 +51,16 @@ def npu_attention(
     if not use_kernel("attention", query, limits):
         return None
     # The kernel's documentation allows narrower values, but also asks for K and V of one shape.
-    if pad_value and value_width < width:
+    if options.pad_value and value_width < width:
         value = F.pad(value, (0, width - value_width))
-    kernel = functools.partial(
-        torch.ops.npu.npu_fusion_attention, head_num=heads, scale=scale, keep_prob=1 - dropout
-    )
+    settings = {"head_num": heads, "scale": options.scale, "keep_prob": 1 - options.dropout}
+    kernel = functools.partial(torch.ops.npu.npu_fusion_attention, **settings)
     if mask is not None and is_padding:
         out = _without_padding(kernel, query, key, value, causal, mask[:, 0, 0].expand(batch, -1))
     else:
-        options = _mask_options(query, keys, causal, window, mask)
+        masking = _mask_options(query, keys, causal, window, mask)
         flat = (x.flatten(2) for x in (query, key, value))
-        out = kernel(*flat, input_layout="SBH", **options)[0].unflatten(2, (heads, -1))
+        out = kernel(*flat, input_layout="SBH", **masking)[0].unflatten(2, (heads, -1))
     return out if out is None or out.shape[-1] == value_width else out[..., :value_width]
 
 

@@ -41,8 +41,7 @@ def packed_attention(
 
 
 def _backend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
-    limits = kernel_limits(query, key, value, options.dropout, options.softcap)
-    is_fused = use_kernel("attention", query, limits)
+    is_fused = use_kernel("attention", query, kernel_limits(query, key, value, options))
     return attention_tiles_npu if is_fused else attention_tiles_fallback
 
 

@@ -9,12 +9,11 @@ def _share(text: str) -> float:
     return float(text) or 1.0  # MindSpeed's 0 leaves the whole head.
 
 
-feature.flag(
+feature.toggle(
     "--use-glm-rope",
     "`--rotary-interleaved`: neighbouring channels rotate together.",
     status="alias",
     dest="rotary_interleaved",
-    action="store_true",
 )
 feature.flag(
     "--partial-rotary-factor",
@@ -24,12 +23,11 @@ feature.flag(
     type=_share,
     default=1.0,
 )
-feature.flag(
+feature.toggle(
     "--add-rmsnorm-offset",
     "`--apply-layernorm-1p`: norms multiply by 1 + weight.",
     status="alias",
     dest="layernorm_zero_centered_gamma",
-    action="store_true",
 )
 feature.flag(
     "--shape-order",
@@ -45,17 +43,15 @@ feature.flag(
     type=int,
     choices=range(5),
 )
-feature.flag(
+feature.toggle(
     "--use-fused-ring-attention-update",
     "It chooses the kernel that merges the ring's partial results. Here there is one way.",
     status="no-effect",
-    action="store_true",
 )
-feature.flag(
+feature.toggle(
     "--kv-head-repeat-before-uly-alltoall",
     "Ulysses always repeats KV heads, as far as its ranks need.",
     status="no-effect",
-    action="store_true",
 )
 feature.flag(
     "--output-layer-slice-num",

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import PatchError, naming_refusals, raise_problems
 from mindspeed_adapter.features import (
-    Config,
     Feature,
+    add_defaults,
     all_flags,
     beside_refusals,
     features,
@@ -22,9 +22,10 @@ from mindspeed_adapter.patches.order import turn
 from mindspeed_adapter.patching.fields import add_fields, change_defaults
 from mindspeed_adapter.patching.linked import link
 
-feature = Feature("arguments", is_stock=True)
+feature = Feature("arguments", retire="Megatron has a plug-in interface for flags.", is_stock=True)
 
-RETIRE = "Megatron has a plug-in interface for flags."
+CONFIG = "megatron.core.transformer.transformer_config"
+FIELDS = "The adapter's options are fields of the config, so Python callers can set them."
 # Megatron divides by these, some only after the first step.
 POSITIVE = """
     num_layers hidden_size num_attention_heads seq_length
@@ -48,9 +49,7 @@ def check_sizes(args: argparse.Namespace) -> Iterator[str]:
 
 
 @feature.wrap(
-    "megatron.training.arguments:add_megatron_arguments",
-    "Add the adapter's flags, in any script.",
-    retire=RETIRE,
+    "megatron.training.arguments:add_megatron_arguments", "Add the adapter's flags, in any script."
 )
 def add_flags(original: Callable, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser = original(parser=parser)
@@ -93,7 +92,6 @@ def _exit_with_hints(parser: argparse.ArgumentParser, message: str) -> NoReturn:
 @feature.wrap(
     "megatron.training.argument_utils:ArgumentGroupFactory.__init__",
     "It makes a flag of every config field, and the adapter's fields have theirs already.",
-    retire=RETIRE,
 )
 def exclude_our_fields(original: Callable, exclude: list[str] | None) -> None:
     ours = [flag.dest for flag in all_flags() if flag.config]
@@ -103,12 +101,9 @@ def exclude_our_fields(original: Callable, exclude: list[str] | None) -> None:
 @feature.wrap(
     "megatron.training.arguments:validate_args",
     "Map MindSpeed's flags to upstream's, and report every problem at once, before any work.",
-    retire=RETIRE,
 )
 def translate_and_check(original: Callable, args: Any) -> Any:
-    for flag in all_flags():  # A namespace built by hand lacks them.
-        if flag.parsing is not None:
-            vars(args).setdefault(flag.dest, flag.default)
+    add_defaults(args)
     with beside_refusals(args):
         for translate in sorted((x for each in features() for x in each.translators), key=turn):
             translate(args)
@@ -143,36 +138,18 @@ def link_run_config(original: Callable, args: Any) -> Any:
     return config
 
 
-def _extend(cls: type, config: Config) -> None:
-    add_fields(cls, {flag.dest: flag.default for flag in all_flags() if flag.config == config})
+@feature.wrap(f"{CONFIG}:TransformerConfig", FIELDS, runs="import")
+@feature.wrap("megatron.core.optimizer.optimizer_config:OptimizerConfig", FIELDS, runs="import")
+def extend_config(cls: type) -> None:
+    kind = "optimizer" if cls.__name__ == "OptimizerConfig" else "model"
+    add_fields(cls, {flag.dest: flag.default for flag in all_flags() if flag.config == kind})
     for each in features():
         change_defaults(cls, each.defaults)
 
 
 @feature.wrap(
-    "megatron.core.transformer.transformer_config:TransformerConfig",
-    "The adapter's model options are fields of the config, so Python callers can set them.",
-    retire=RETIRE,
-    runs="import",
-)
-def add_model_fields(cls: type) -> None:
-    _extend(cls, "model")
-
-
-@feature.wrap(
-    "megatron.core.optimizer.optimizer_config:OptimizerConfig",
-    "The adapter's optimizer options are fields of the config, so Python callers can set them.",
-    retire=RETIRE,
-    runs="import",
-)
-def add_optimizer_fields(cls: type) -> None:
-    _extend(cls, "optimizer")
-
-
-@feature.wrap(
-    "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
+    f"{CONFIG}:TransformerConfig.__post_init__",
     "Check the adapter's options however the config was made.",
-    retire=RETIRE,
 )
 def check_config(original: Callable, self: Any) -> None:
     raise_problems([text for f in features() for check in f.config_checks for text in check(self)])

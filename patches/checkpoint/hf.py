@@ -9,9 +9,8 @@ from mindspeed_adapter.features import Feature
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("hf")
+feature = Feature("hf", retire="Megatron loads Hugging Face models.")
 
-RETIRE = "Megatron loads Hugging Face models."
 
 feature.flag(
     "--hf-model",
@@ -19,11 +18,10 @@ feature.flag(
     "tokenizer. Explicit flags win, and so does a checkpoint in `--load`.",
     metavar="DIR_OR_HUB_ID",
 )
-feature.flag(
+feature.toggle(
     "--enable-hf2mg-convert",
     "`--load` names a Hugging Face folder, which is read as `--hf-model` is.",
     status="alias",
-    action="store_true",
 )
 feature.flag("--model-type-hf", "Must agree with the model's config.json, which decides.", type=str)
 feature.flag(
@@ -58,7 +56,6 @@ def check_flags(args: Namespace) -> Iterator[str]:
 @feature.wrap(
     "megatron.training.global_vars:_build_tokenizer",
     "Refuse a tokenizer that is empty or too large, and record what an export needs of it.",
-    retire=RETIRE,
 )
 def record_tokenizer(original: Callable, args: Any) -> Any:
     from mindspeed_adapter.data.model_config import reading_config
@@ -75,7 +72,6 @@ def record_tokenizer(original: Callable, args: Any) -> Any:
 @feature.wrap(
     "megatron.training.training:setup_model_and_optimizer",
     "It loads weights only when it is given a checkpoint folder.",
-    retire=RETIRE,
 )
 def ask_for_weights(original: Callable) -> Any:
     from megatron.training import get_args
@@ -90,7 +86,6 @@ def ask_for_weights(original: Callable) -> Any:
 @feature.wrap(
     "megatron.training.checkpointing:load_checkpoint",
     "Until `--load` holds a checkpoint, the weights are the Hugging Face model's.",
-    retire=RETIRE,
 )
 def load_model_or_checkpoint(
     original: Callable,

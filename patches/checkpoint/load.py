@@ -37,7 +37,6 @@ def record_the_layers(args: Namespace) -> None:
 @feature.wrap(
     f"{MODULE}:_load_base_checkpoint",
     "It cannot unpickle the files of MindSpeed-LLM, and exits with status 0 when a file is bad.",
-    retire="Never.",
 )
 def read_older_pickles(original: Callable) -> Any:
     from mindspeed_adapter.checkpoints.loading import read_safely
@@ -48,7 +47,6 @@ def read_older_pickles(original: Callable) -> Any:
 @feature.wrap(
     f"{MODULE}:load_args_from_checkpoint",
     "It reads before the checkpoint is checked, so a damaged file ends in a traceback.",
-    retire="Never.",
 )
 def name_the_damage(original: Callable, args: Namespace, load_arg: str) -> Any:
     from mindspeed_adapter.checkpoints.locate import reading_alone
@@ -69,7 +67,6 @@ def name_the_damage(original: Callable, args: Namespace, load_arg: str) -> Any:
 @feature.wrap(
     f"{MODULE}:check_checkpoint_args",
     "A flag that contradicts the checkpoint is the user's to fix.",
-    retire="Never.",
 )
 def explain_contradiction(original: Callable) -> None:
     try:
@@ -82,7 +79,6 @@ def explain_contradiction(original: Callable) -> None:
     f"{MODULE}:load_checkpoint",
     "It retries a failed load with strict=False, which leaves weights random, and each node "
     "decides alone whether there is a checkpoint.",
-    retire="Never.",
 )
 def load_whole_or_fail(
     original: Callable, ddp_model: Any, strict: bool, load_arg: str = "load", load_dir: Any = None
@@ -92,8 +88,8 @@ def load_whole_or_fail(
     return load_checked(original, ddp_model, strict, load_arg, load_dir)
 
 
-@feature.wrap(f"{OPTIMIZER}.load_parameter_state_from_dp_zero", RESPELT, retire="Never.")
-@feature.wrap(f"{OPTIMIZER}.load_parameter_state_from_dp_reshardable", RESPELT, retire="Never.")
+@feature.wrap(f"{OPTIMIZER}.load_parameter_state_from_dp_zero", RESPELT)
+@feature.wrap(f"{OPTIMIZER}.load_parameter_state_from_dp_reshardable", RESPELT)
 def take_any_buffer_keys(original: Callable, self: Any, state_dict: Any) -> None:
     from mindspeed_adapter.checkpoints.state_keys import rename_buffers
 

@@ -4,29 +4,26 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_adapter.features import Feature, all_flags, beside_refusals, refusals
+from mindspeed_adapter.features import Feature, add_defaults, beside_refusals, refusals
 from mindspeed_adapter.models.config import given_options
 
-feature = Feature("saved-model")
+feature = Feature("saved-model", retire="Megatron restores and compares every option of the model.")
 
-RETIRE = "Megatron restores and compares every option of the model."
 
 feature.flag(
     "--use-checkpoint-args",
     "Take every option of the model from the checkpoint, as a resume does anyway. It does not "
     "replace a flag that was typed.",
 )
-feature.flag(
+feature.toggle(
     "--override-checkpoint-args",
     "Resume as the model of the flags, where the checkpoint's differs, as with another RoPE base.",
-    action="store_true",
 )
 
 
 @feature.wrap(
     "megatron.training.arguments:parse_args",
     "A typed flag is the user's choice, even where it equals the parser's default.",
-    retire=RETIRE,
 )
 def note_typed_flags(original: Callable) -> Any:
     args = original()
@@ -37,7 +34,6 @@ def note_typed_flags(original: Callable) -> Any:
 @feature.wrap(
     "megatron.training.checkpointing:load_args_from_checkpoint",
     "It restores only part of the model's options, and replaces typed flags in silence.",
-    retire=RETIRE,
 )
 def restore_model_options(original: Callable, args: Any) -> Any:
     typed = {name: getattr(args, name) for name in given_options(args) if name in args}
@@ -50,15 +46,12 @@ def restore_model_options(original: Callable, args: Any) -> Any:
 @feature.wrap(
     "megatron.training.arguments:validate_args",
     "The model's options become arguments before anything reads those.",
-    retire=RETIRE,
 )
 def take_model_options(original: Callable, args: Any) -> Any:
     from mindspeed_adapter.checkpoints import saved_model
     from mindspeed_adapter.hf import flags
 
-    for flag in all_flags():  # A namespace built by hand lacks them.
-        if flag.parsing is not None:
-            vars(args).setdefault(flag.dest, flag.default)
+    add_defaults(args)
     with beside_refusals(args):
         if saved := vars(args).pop("saved_args", None) or saved_model.find_resumed(args):
             flags.adopt_origin(args, saved)

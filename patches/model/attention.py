@@ -10,11 +10,10 @@ feature = Feature("attention")
 
 feature.switch("--use-flash-attn", "Flash attention, which keeps no S x S tensor.", config="model")
 feature.shadows["--use-flash-attn"] = "Upstream parses it, and reads it nowhere."
-feature.flag(
+feature.toggle(
     "--mla-fa-without-pad",
     "Give the attention kernel MLA's values as they are, not zero-padded to the keys' width.",
     config="model",
-    action="store_true",
 )
 feature.flag(
     "--attention-backend",

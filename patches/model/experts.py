@@ -18,13 +18,12 @@ feature.flag(
     "One grouped matmul for all of a rank's experts. The parameters and checkpoints stay those "
     "of sequential experts.",
 )
-feature.flag(
+feature.toggle(
     "--gemm-gradient-accumulation-fusion",
     "Add the experts' weight gradients straight into the main gradient.",
     config="model",
-    action="store_true",
 )
-feature.flag(EXTEND, f"`{ETP} 1`, with EP multiplied by TP.", status="alias", action="store_true")
+feature.toggle(EXTEND, f"`{ETP} 1`, with EP multiplied by TP.", status="alias")
 feature.flag(
     "--moe-zero-memory",
     "Either level is `--recompute-modules moe`, under any `--recompute-granularity`: a MoE layer "
@@ -41,12 +40,11 @@ feature.flag(
     dest="moe_ffn_hidden_size",
     type=int,
 )
-feature.flag(
+feature.toggle(
     "--shared-expert-gate",
     "`--moe-shared-expert-gate`.",
     status="alias",
     dest="moe_shared_expert_gate",
-    action="store_true",
 )
 
 
@@ -112,7 +110,6 @@ def recompute_layer(original: Callable, self: Any) -> None:
 @feature.wrap(
     f"{CHECKPOINTING}:load_args_from_checkpoint",
     f"Under `{EXTEND}`, our checkpoints store EP multiplied by TP, and MindSpeed's do not.",
-    retire="Never.",
 )
 def multiply_once(original: Callable, args: Any) -> Any:
     result = original()
@@ -128,7 +125,6 @@ def multiply_once(original: Callable, args: Any) -> Any:
 @feature.wrap(
     f"{CHECKPOINTING}:get_checkpoint_name",
     f"Under `{EXTEND}`, MindSpeed numbers its rank folders by the EP that was typed.",
-    retire="Never.",
 )
 def find_extended_rank(original: Callable, expert_parallel: bool | None) -> str:
     from mindspeed_adapter.checkpoints.legacy.extended import rank_file

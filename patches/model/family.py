@@ -7,11 +7,10 @@ from typing import Any
 from mindspeed_adapter.features import WITHOUT_TE, Feature
 from mindspeed_adapter.messages import script_flag
 
-feature = Feature("family")
+feature = Feature("family", retire="The spec provider can be chosen from outside.")
 
 SPECS = "megatron.core.models.gpt.gpt_layer_specs"
 PROVIDER = "megatron.core.models.backends:LocalSpecProvider"
-RETIRE = "The spec provider can be chosen from outside."
 
 
 def _family(args: Namespace) -> Any:
@@ -74,14 +73,14 @@ def build_submodules(
     return layer_submodules(num_experts, moe_grouped_gemm, *attention)
 
 
-@feature.replace(f"{PROVIDER}.core_attention", "Its attention keeps every score.", retire=RETIRE)
+@feature.replace(f"{PROVIDER}.core_attention", "Its attention keeps every score.")
 def provide_attention(self: Any) -> Callable:
     from mindspeed_adapter.layers.provider import SpecProvider
 
     return SpecProvider().core_attention()
 
 
-@feature.replace(f"{PROVIDER}.grouped_mlp_modules", "Its experts are never grouped.", retire=RETIRE)
+@feature.replace(f"{PROVIDER}.grouped_mlp_modules", "Its experts are never grouped.")
 def provide_experts(self: Any, moe_use_grouped_gemm: bool) -> Callable:
     from mindspeed_adapter.layers.provider import SpecProvider
 

@@ -13,26 +13,23 @@ feature.flag(
     "--multi-latent-attention",
     "MLA on flash attention, with or without a `--spec`, and without Transformer Engine.",
 )
-feature.flag(
+feature.toggle(
     "--mla-mm-split",
     "Compute each up-projection as two matmuls, so that no output is a slice. The parameters "
     "stay whole, and MindSpeed-LLM's split ones load with or without the flag.",
     config="model",
-    action="store_true",
 )
-feature.flag(
+feature.toggle(
     "--recompute-mla-up-proj",
     "`--recompute-modules mla_up_proj`, under any `--recompute-granularity`.",
     status="alias",
     config="model",
-    action="store_true",
 )
-feature.flag(
+feature.toggle(
     "--mtp-mem-efficient-logits",
     "`--use-fused-cross-entropy`, which is on by default. It keeps one copy of each depth's "
     "logits, in their own dtype.",
     status="alias",
-    action="store_true",
 )
 
 WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")

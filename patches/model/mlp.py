@@ -10,11 +10,10 @@ feature = Feature("mlp")
 
 feature.switch("--use-fused-swiglu", "Fused SwiGLU.", config="model")
 feature.flag("--no-bias-swiglu-fusion", "`--no-use-fused-swiglu`.", status="alias")
-feature.flag(
+feature.toggle(
     "--recompute-activation-function",
     "Drop the activation function's output after use, and compute it again for backward.",
     config="model",
-    action="store_true",
 )
 
 

@@ -9,11 +9,10 @@ from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("recompute")
 
-feature.flag(
+feature.toggle(
     "--recompute-norm",
     "Drop the output of each layer's two norms after use, and compute it again for backward.",
     config="model",
-    action="store_true",
 )
 SWITCHES = ("recompute_norm", "recompute_activation_function")
 for _switch in SWITCHES:
@@ -24,11 +23,10 @@ for _switch in SWITCHES:
         config="model",
         type=int,
     )
-feature.flag(
+feature.toggle(
     "--enable-recompute-layers-per-pp-rank",
     "Counts of recomputed layers are for a pipeline rank, not for each of its virtual stages.",
     config="model",
-    action="store_true",
 )
 
 

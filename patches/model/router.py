@@ -24,26 +24,23 @@ feature.flag(
     status="alias",
     type=int,
 )
-feature.flag(
+feature.toggle(
     "--seq-aux",
     "`--moe-router-load-balancing-type seq_aux_loss`, in place of `none` or `aux_loss`.",
     status="alias",
-    action="store_true",
 )
-feature.flag(
+feature.toggle(
     "--fix-router",
     "For benchmarks: deal the tokens to the experts in turn, with the real top-k weights.",
     config="model",
-    action="store_true",
 )
 # The flags above need experts.
 NEED_EXPERTS = list(feature.flags)
-feature.flag(
+feature.toggle(
     "--norm-topk-prob",
     "Divide the chosen experts' weights by their sum, before the scaling factor. Megatron does so "
     "anyway, except with `--moe-router-pre-softmax` or top-1.",
     config="model",
-    action="store_true",
 )
 feature.flag(
     "--router-gating-in-fp32",
@@ -53,11 +50,10 @@ feature.flag(
     action="store_const",
     const="fp32",
 )
-feature.flag(
+feature.toggle(
     "--topk-softmax-in-fp32",
     "What Megatron's router always does: it computes scores, and chooses among them, in fp32.",
     status="alias",
-    action="store_true",
 )
 
 BALANCING = "--moe-router-load-balancing-type"
@@ -74,7 +70,6 @@ def _balancing(settings: Any) -> list[str]:
 @feature.wrap(
     "megatron.training.arguments:_add_moe_args",
     "Parse MindSpeed's balancing types, so that their refusal can name what to pass.",
-    retire="Never.",
 )
 def parse_refused_types(original: Callable, parser: ArgumentParser) -> ArgumentParser:
     parser = original(parser=parser)

@@ -9,9 +9,8 @@ from mindspeed_adapter.features import Feature
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.models import spellings
 
-feature = Feature("scales")
+feature = Feature("scales", retire="Megatron's config has these options.")
 
-RETIRE = "Megatron's config has these options."
 ATTENTION_CAP = "C makes each score s into C tanh(s / C). On an NPU, attention runs its fallback."
 NUMBERS = {
     "output_logit_softcapping": "C makes each logit z into C tanh(z / C), in every loss.",
@@ -24,18 +23,17 @@ for _name, _note in {
     "--input-embeds-norm": "Multiply the embeddings by the root of the hidden size.",
     "--gelu-tanh": "A gated MLP, with the tanh approximation of GELU.",
 }.items():
-    feature.flag(_name, _note, config="model", action="store_true")
+    feature.toggle(_name, _note, config="model")
 feature.flag(
     "--interleave-sliding-window",
     "N is `--window-size N-1,0 --window-attn-skip-freq 2`.",
     status="alias",
     type=int,
 )
-feature.flag(
+feature.toggle(
     "--post-norm",
     "The spec decides whether a layer has norms after attention and the MLP, as in MindSpeed-LLM.",
     status="no-effect",
-    action="store_true",
 )
 feature.translate(spellings.translate_window)
 
@@ -63,7 +61,6 @@ def check_numbers(config: Any) -> Iterator[str]:
 @feature.wrap(
     "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
     "No flag of Megatron's reaches the fields that these options stand for.",
-    retire=RETIRE,
 )
 def set_fields(original: Callable, self: Any) -> None:
     from mindspeed_adapter.layers.mlp import gelu_tanh
@@ -79,7 +76,6 @@ def set_fields(original: Callable, self: Any) -> None:
 @feature.wrap(
     "megatron.core.models.common.embeddings.language_model_embedding:LanguageModelEmbedding.forward",
     "It scales the embeddings only under muP.",
-    retire=RETIRE,
 )
 def scale_embeddings(original: Callable, self: Any) -> Any:
     import torch
@@ -96,7 +92,6 @@ def scale_embeddings(original: Callable, self: Any) -> Any:
 @feature.wrap(
     "megatron.core.models.common.language_module.language_module:LanguageModule._scale_logits",
     "It has no cap.",
-    retire=RETIRE,
 )
 def cap_logits(original: Callable, self: Any) -> Any:
     from mindspeed_adapter.ops.cross_entropy import soft_cap

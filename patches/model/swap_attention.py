@@ -6,9 +6,10 @@ from typing import Any
 from mindspeed_adapter.features import WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.messages import log_rank_0
 
-feature = Feature("swap_attention")
+feature = Feature(
+    "swap_attention", retire="Megatron offloads activations without Transformer Engine."
+)
 
-RETIRE = "Megatron offloads activations without Transformer Engine."
 # MindSpeed's names, and the layer's attributes.
 MODULES = {
     "input_norm": "input_layernorm",
@@ -17,12 +18,11 @@ MODULES = {
 }
 EVERY_MODULE = ",".join(MODULES)
 
-feature.flag(
+feature.toggle(
     "--swap-attention",
     "Keep what attention saves for backward on the host. With `--recompute-num-layers N` and no "
     "granularity, each stage's first N layers also recompute their MLP.",
     config="model",
-    action="store_true",
 )
 feature.flag(
     "--swap-modules",
@@ -30,11 +30,10 @@ feature.flag(
     config="model",
     default=EVERY_MODULE,
 )
-feature.flag(
+feature.toggle(
     "--mla-swap-core-attn-out",
     "`--swap-attention --swap-modules self_attention`, which swaps that output and more.",
     status="alias",
-    action="store_true",
 )
 
 
@@ -76,7 +75,6 @@ def check(config: Any) -> Iterator[str]:
 @feature.wrap(
     "megatron.core.transformer.transformer_layer:TransformerLayer.forward",
     "Upstream's activation offloading needs Transformer Engine.",
-    retire=RETIRE,
 )
 def swap_saved_tensors(original: Callable, self: Any, hidden_states: Any) -> Any:
     if not self.config.swap_attention:
@@ -91,7 +89,6 @@ def swap_saved_tensors(original: Callable, self: Any, hidden_states: Any) -> Any
     "megatron.core.transformer.transformer_block:TransformerBlock.__init__",
     "Upstream ignores a count of layers to recompute that comes with no granularity. Its "
     "recomputed MLP returns the bias itself, whose backward then never ends.",
-    retire=RETIRE,
 )
 def recompute_first_mlps(original: Callable, self: Any) -> None:
     from mindspeed_adapter.layers.recompute import turn_to_recompute

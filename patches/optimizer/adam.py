@@ -6,9 +6,10 @@ from typing import Any
 from mindspeed_adapter.features import WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("optimizer")
+feature = Feature(
+    "optimizer", retire="Megatron's fallback is torch's fused AdamW, and it can resume."
+)
 
-RETIRE = "Megatron's fallback is torch's fused AdamW, and it can resume."
 
 feature.switch("--use-fused-adamw", "Fused AdamW.", config="optimizer")
 
@@ -17,7 +18,6 @@ feature.switch("--use-fused-adamw", "Fused AdamW.", config="optimizer")
     "megatron.core.optimizer:_get_megatron_optimizer_based_on_param_groups",
     "Without Transformer Engine or Apex, Adam is not fused, stores its step differently, and "
     "cannot hold main params. The offloading optimizer needs CUDA.",
-    retire=RETIRE,
     when=WITHOUT_TE_OR_APEX,
 )
 def use_fused_adam(original: Callable, config: Any) -> Any:
@@ -40,7 +40,6 @@ for _method in ("state_dict", "load_state_dict"):
     feature.wrap(
         f"megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.{_method}",
         "The fused Adam keeps its step as Apex's does. The path for torch's Adam cannot resume.",
-        retire=RETIRE,
         when=WITHOUT_TE_OR_APEX,
     )(keep_step_in_groups)
 

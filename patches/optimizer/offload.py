@@ -8,9 +8,10 @@ from mindspeed_adapter.features import WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("offload")
+feature = Feature(
+    "offload", retire="Megatron's precision-aware optimizer needs no Transformer Engine."
+)
 
-RETIRE = "Megatron's precision-aware optimizer needs no Transformer Engine."
 USERS = ("swap_optimizer", "optimizer_cpu_offload", "use_precision_aware_optimizer")
 # Transformer Engine stores the other dtypes with a scale for each tensor.
 DTYPES = {
@@ -46,11 +47,10 @@ feature.flag(
     "The host runs torch's AdamW kernel either way, as upstream's does.",
     status="no-effect",
 )
-feature.flag(
+feature.toggle(
     "--swap-optimizer",
     "Main params and moments stay on the host, and visit the device in pieces to be updated.",
     config="optimizer",
-    action="store_true",
 )
 feature.flag(
     "--swap-optimizer-times",
@@ -59,17 +59,15 @@ feature.flag(
     type=int,
     default=SWAP_TIMES,
 )
-feature.flag(
+feature.toggle(
     "--o2-optimizer",
     "`--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16`.",
     status="alias",
-    action="store_true",
 )
-feature.flag(
+feature.toggle(
     "--o2-gradient",
     "`--grad-reduce-in-bf16`: gradients are accumulated and reduced in bf16.",
     status="alias",
-    action="store_true",
 )
 
 
@@ -156,7 +154,6 @@ def check(settings: Any) -> Iterator[str]:
 @feature.wrap(
     "megatron.core.optimizer.optimizer_config:OptimizerConfig.__post_init__",
     "It accepts the precision-aware optimizer only with Transformer Engine, or with offloading.",
-    retire=RETIRE,
 )
 def accept_without_te(original: Callable, self: Any) -> None:
     from megatron.core.optimizer import optimizer_config
@@ -175,7 +172,6 @@ def accept_without_te(original: Callable, self: Any) -> None:
 @feature.wrap(
     "megatron.training.utils.common_utils:_get_param_data",
     "--log-params-norm reads the main params together, and some may be on the host.",
-    retire=RETIRE,
 )
 def norm_of_offloaded_param(original: Callable, param: Any) -> tuple[Any, bool]:
     data, is_sharded = original()

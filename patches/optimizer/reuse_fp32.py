@@ -8,9 +8,10 @@ from mindspeed_adapter.features import WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("reuse_fp32")
+feature = Feature(
+    "reuse_fp32", retire="Megatron stores parameter remainders without Transformer Engine."
+)
 
-RETIRE = "Megatron stores parameter remainders without Transformer Engine."
 OWN_MAIN_PARAMS = "keeps main params in its own way"
 # By argument, or by field of the optimizer's or the data-parallel config.
 CONFLICTS = {
@@ -25,12 +26,11 @@ CONFLICTS = {
     "ckpt_convert_update_legacy_dist_opt_format": "writes main params directly",
 }
 
-feature.flag(
+feature.toggle(
     "--reuse-fp32-param",
     "Keep only the lower half of each fp32 main param: the bf16 weight is its upper half. "
     "Checkpoints still hold ordinary main params.",
     config="optimizer",
-    action="store_true",
 )
 
 
@@ -62,7 +62,6 @@ def check(settings: Any, ddp_config: Any = None) -> Iterator[str]:
 @feature.wrap(
     "megatron.core.optimizer:get_megatron_optimizer",
     "Build optimizers whose main params are split, and check a config that was made in Python.",
-    retire=RETIRE,
 )
 def split_main_params(original: Callable, config: Any, model_chunks: list) -> Any:
     if not config.reuse_fp32_param:
@@ -83,7 +82,6 @@ def split_main_params(original: Callable, config: Any, model_chunks: list) -> An
 @feature.wrap(
     "megatron.training.utils.common_utils:_get_param_data",
     "--log-params-norm reads the main params, and a split one is never whole.",
-    retire=RETIRE,
 )
 def norm_of_split_param(original: Callable) -> tuple[Any, bool]:
     from mindspeed_adapter.optim.remainders import split_of

@@ -10,7 +10,7 @@ from mindspeed_adapter.messages import nearest_multiples
 from mindspeed_adapter.parallel import algorithms
 from mindspeed_adapter.parallel.algorithms import ALGO, ALGORITHMS, CP, DEGREE, MAMBA_ALGO
 
-feature = Feature("context-parallel")
+feature = Feature("context-parallel", retire="The token layout is part of Megatron's config.")
 
 MASK_TYPES = ("causal", "general")
 ADAPTIVE = "It schedules an S x S mask, and the adapter builds none."
@@ -108,7 +108,6 @@ def check_mask_type(config: Any) -> Iterator[str]:
 @feature.wrap(
     "megatron.core.models.common.language_module.language_module:LanguageModule.__init__",
     "A model has one token layout, which its config decides.",
-    retire="The token layout is part of Megatron's config.",
 )
 def decide_layout(original: Callable, config: Any) -> None:
     from mindspeed_adapter.layers.token_layout import choose_layout
@@ -121,7 +120,6 @@ def decide_layout(original: Callable, config: Any) -> None:
     "megatron.core.utils:get_batch_on_this_cp_rank",
     "Batches follow the token layout. Upstream needs Transformer Engine to split a packed "
     "sequence.",
-    retire="The token layout is part of Megatron's config.",
 )
 def split_batch(
     original: Callable,
@@ -143,7 +141,6 @@ def split_batch(
 @feature.replace(
     "megatron.core.models.common.embeddings.rope_utils:get_pos_emb_on_this_cp_rank",
     "Rotary angles follow the token layout.",
-    retire="The token layout is part of Megatron's config.",
 )
 def split_freqs(pos_emb: Any, seq_dim: int, cp_group: Any) -> Any:
     from mindspeed_adapter.layers.token_layout import cp_shard
@@ -154,7 +151,6 @@ def split_freqs(pos_emb: Any, seq_dim: int, cp_group: Any) -> Any:
 @feature.wrap(
     "megatron.core.transformer.multi_token_prediction:roll_tensor",
     "Multi-token prediction's shifts follow the token layout.",
-    retire="The token layout is part of Megatron's config.",
 )
 def shift_tokens(
     original: Callable,

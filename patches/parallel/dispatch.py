@@ -9,32 +9,28 @@ from mindspeed_adapter.features import OFF_CUDA, WITHOUT_TE, Feature
 from mindspeed_adapter.messages import dest_of, log_once
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("dispatch")
+feature = Feature(
+    "dispatch", retire="Megatron's dispatchers fuse and overlap without Transformer Engine."
+)
 
 LAYER = "megatron.core.transformer.moe.moe_layer:MoELayer"
-RETIRE = "Megatron's dispatchers fuse and overlap without Transformer Engine."
 OVERLAP = "--moe-alltoall-overlap-comm"
 STAGES = 4
 
 feature.flag("--moe-permute-fusion", "Fused permute and unpermute, with one wait for the device.")
-feature.flag(
-    "--use-fused-moe-token-permute-and-unpermute",
-    "`--moe-permute-fusion`.",
-    status="alias",
-    action="store_true",
+feature.toggle(
+    "--use-fused-moe-token-permute-and-unpermute", "`--moe-permute-fusion`.", status="alias"
 )
-feature.flag(
+feature.toggle(
     "--moe-permutation-async-comm",
     "MindSpeed needs it before its other MoE flags, and these do not.",
     status="no-effect",
-    action="store_true",
 )
-feature.flag(
+feature.toggle(
     OVERLAP,
     "Hide dispatch and combine behind the experts, in forward and backward. It includes "
     "`--moe-permute-fusion` and `--moe-shared-expert-overlap`.",
     config="model",
-    action="store_true",
 )
 feature.flag(
     "--moe-alltoall-overlap-stages",
@@ -43,12 +39,11 @@ feature.flag(
     type=int,
     default=STAGES,
 )
-feature.flag(
+feature.toggle(
     "--moe-fb-overlap",
     f"`{OVERLAP}`. The all-to-all hides behind the same layer's experts, where MindSpeed hides it "
     "behind another micro-batch's backward or forward. The pipeline's schedule does not change.",
     status="alias",
-    action="store_true",
 )
 feature.flag(
     "--moe-token-dispatcher-type",
@@ -98,7 +93,6 @@ def check_overlap(settings: Any) -> Iterator[str]:
 @feature.wrap(
     "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
     "It refuses fused permutation without Transformer Engine, and `flex` fails without DeepEP.",
-    retire=RETIRE,
 )
 def choose_dispatcher(original: Callable, self: Any) -> None:
     if (self.moe_token_dispatcher_type == "flex" or self.moe_enable_deepep) and not _has_flex(self):
@@ -137,7 +131,6 @@ def _obstacle(config: Any) -> str | None:
 @feature.wrap(
     f"{LAYER}.__init__",
     "The dispatcher is not a submodule of the spec.",
-    retire=RETIRE,
     when=WITHOUT_TE,
 )
 def build_dispatcher(original: Callable, self: Any, config: Any) -> None:
@@ -159,7 +152,6 @@ def build_dispatcher(original: Callable, self: Any, config: Any) -> None:
 @feature.wrap(
     f"{LAYER}.routed_experts_compute",
     "Dispatch, experts and combine interleave, so they run as one step.",
-    retire=RETIRE,
     when=WITHOUT_TE,
 )
 def run_stages(original: Callable, self: Any, hidden_states: Any, probs: Any) -> tuple:

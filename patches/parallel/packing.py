@@ -8,7 +8,7 @@ from mindspeed_adapter.features import OFF_CUDA, Feature
 from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("packing")
+feature = Feature("packing", retire="It allows for context and sequence parallelism.")
 
 LAYER = "megatron.core.transformer.transformer_layer:TransformerLayer"
 
@@ -179,7 +179,6 @@ def leave_values_narrow(original: Callable, parallel_attention: Any, packed_seq_
     f"{LAYER}._maybe_unflatten_for_moe",
     "It finds a packed sequence's samples by their whole length, though a rank holds only a part "
     "of each.",
-    retire="It allows for context and sequence parallelism.",
 )
 def find_samples(
     original: Callable, self: Any, hidden_states: Any, padding_mask: Any, packed_seq_params: Any
@@ -189,11 +188,7 @@ def find_samples(
     return unpack_samples(original, self, hidden_states, padding_mask, packed_seq_params)
 
 
-@feature.wrap(
-    f"{LAYER}._maybe_reflatten_from_moe",
-    "The inverse of `_maybe_unflatten_for_moe`.",
-    retire="It allows for context and sequence parallelism.",
-)
+@feature.wrap(f"{LAYER}._maybe_reflatten_from_moe", "The inverse of `_maybe_unflatten_for_moe`.")
 def join_samples(
     original: Callable, self: Any, output: Any, packed_seq_params: Any, mbs: Any
 ) -> Any:

@@ -37,7 +37,6 @@ feature.check(stages.check_stages)
 @feature.wrap(
     "megatron.training.arguments:parse_args",
     "`--num-layers` must count real layers before a model or a checkpoint is compared with it.",
-    retire="Never.",
 )
 def count_real_layers(original: Callable) -> Any:
     args = original()

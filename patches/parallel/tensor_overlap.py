@@ -9,18 +9,16 @@ from mindspeed_adapter.features import WITHOUT_TE, Feature
 from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("tensor-overlap")
+feature = Feature("tensor-overlap", retire="`--tp-comm-overlap` works without Transformer Engine.")
 
 LAYERS = "megatron.core.tensor_parallel.layers"
-RETIRE = "`--tp-comm-overlap` works without Transformer Engine."
 COC = "--use-ascend-coc"
 
-feature.flag(
+feature.toggle(
     COC,
     "Split each tensor-parallel matmul into chunks of tokens, and compute one while others are "
     "sent.",
     config="model",
-    action="store_true",
 )
 feature.flag("--coc-parallel-num", "The number of chunks, by default 4.", config="model", type=int)
 feature.flag(
@@ -30,17 +28,16 @@ feature.flag(
     choices=(-1, 0, 1, 2),
     default=-1,
 )
-feature.flag(
+feature.toggle(
     "--coc-fused-kernel",
     f"It chooses MindSpeed's kernel for `{COC}`. The chunks here are ordinary matmuls.",
     status="no-effect",
-    action="store_true",
 )
 for _flag, _note in {
     "--use-ascend-mc2": f"`{COC}`: the same overlap, in chunks instead of one fused kernel.",
     "--mla-up-proj-tp-overlap": f"`{COC}`, which covers MLA's up-projections and the other layers.",
 }.items():
-    feature.flag(_flag, _note, status="alias", action="store_true")
+    feature.toggle(_flag, _note, status="alias")
 
 
 @feature.translate
@@ -81,7 +78,6 @@ def _overlaps(linear: Any) -> bool:
 @feature.wrap(
     f"{LAYERS}:ColumnParallelLinear.forward",
     "It gathers the whole sequence before its matmul starts.",
-    retire=RETIRE,
 )
 def overlap_column(original: Callable, self: Any) -> Any:
     if not (_overlaps(self) and (self.sequence_parallel or self.allreduce_dgrad)):
@@ -95,7 +91,6 @@ def overlap_column(original: Callable, self: Any) -> Any:
 @feature.wrap(
     f"{LAYERS}:RowParallelLinear.forward",
     "It ends its matmul before it starts to sum over the ranks.",
-    retire=RETIRE,
 )
 def overlap_row(original: Callable, self: Any, input_: Any) -> Any:
     if not (_overlaps(self) and self.input_is_parallel):

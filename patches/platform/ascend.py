@@ -16,7 +16,7 @@ feature.flag(
     "--deterministic-mode",
     "On an NPU it also sets `HCCL_DETERMINISTIC` and `CLOSE_MATMUL_K_SHIFT`, if unset.",
 )
-feature.flag("--npu-deterministic", "`--deterministic-mode`.", status="alias", action="store_true")
+feature.toggle("--npu-deterministic", "`--deterministic-mode`.", status="alias")
 
 
 @feature.translate

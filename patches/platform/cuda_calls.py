@@ -9,9 +9,8 @@ from typing import Any
 from mindspeed_adapter import platforms
 from mindspeed_adapter.features import OFF_CUDA, ON_CPU, ON_NPU, Feature
 
-feature = Feature("cuda-calls", is_stock=True)
+feature = Feature("cuda-calls", retire="Megatron uses torch.accelerator.", is_stock=True)
 
-RETIRE = "Megatron uses torch.accelerator."
 FUNCTIONS = """
     is_available current_device set_device synchronize
     current_stream default_stream set_stream stream is_current_stream_capturing
@@ -63,27 +62,24 @@ for _name in FUNCTIONS + NPU_FUNCTIONS:
     feature.replace(
         f"torch:cuda.{_name}",
         "Devices, streams, RNG and memory are the platform's.",
-        retire=RETIRE,
         when=ON_NPU if _name in NPU_FUNCTIONS else OFF_CUDA,
     )(_forward_function(_name))
 for _name in CLASSES:
     feature.replace(
         f"torch:cuda.{_name}",
         "Streams, events and device scopes are the platform's.",
-        retire=RETIRE,
         when=OFF_CUDA,
         runs="import",
     )(_forward_class(_name))
 for _name in FACTORIES:
-    feature.wrap(
-        f"torch:{_name}", '`device="cuda"` means the platform.', retire=RETIRE, when=OFF_CUDA
-    )(place_on_platform)
+    feature.wrap(f"torch:{_name}", '`device="cuda"` means the platform.', when=OFF_CUDA)(
+        place_on_platform
+    )
 
 
 @feature.wrap(
     "torch",
     "TorchScript knows its built-in functions by identity, and must know the wrapped ones.",
-    retire=RETIRE,
     when=OFF_CUDA,
     runs="import",
 )
@@ -92,7 +88,7 @@ def keep_factories_scriptable(torch: Any) -> None:
         torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
 
 
-@feature.wrap("torch:Tensor.to", '`.to("cuda")` means the platform.', retire=RETIRE, when=OFF_CUDA)
+@feature.wrap("torch:Tensor.to", '`.to("cuda")` means the platform.', when=OFF_CUDA)
 def move_to_platform(original: Callable, self: Any, *args: Any, **kwargs: Any) -> Any:
     from mindspeed_adapter.platforms.devices import translate
 
@@ -103,21 +99,17 @@ def move_to_platform(original: Callable, self: Any, *args: Any, **kwargs: Any) -
     return original(self, *args, **kwargs)
 
 
-@feature.replace("torch:Tensor.cuda", "`.cuda()` means the platform.", retire=RETIRE, when=OFF_CUDA)
+@feature.replace("torch:Tensor.cuda", "`.cuda()` means the platform.", when=OFF_CUDA)
 def copy_to_platform(self: Any, device: Any = None, non_blocking: bool = False, **more: Any) -> Any:
     return self.to("cuda" if device is None else device, non_blocking=non_blocking, **more)
 
 
-@feature.replace(
-    "torch:Tensor.pin_memory", "Pinning needs an accelerator.", retire=RETIRE, when=ON_CPU
-)
+@feature.replace("torch:Tensor.pin_memory", "Pinning needs an accelerator.", when=ON_CPU)
 def stay_unpinned(self: Any, device: Any = None) -> Any:
     return self
 
 
-@feature.wrap(
-    "torch:autocast.__init__", 'Autocast for "cuda" means the NPU.', retire=RETIRE, when=ON_NPU
-)
+@feature.wrap("torch:autocast.__init__", 'Autocast for "cuda" means the NPU.', when=ON_NPU)
 def autocast_on_npu(
     original: Callable, self: Any, device_type: str, *args: Any, **kwargs: Any
 ) -> None:
@@ -136,7 +128,6 @@ def _platform_backend(backend: Any) -> Any:
 @feature.wrap(
     "torch:distributed.init_process_group",
     "`nccl` means HCCL on an NPU, and gloo on the CPU.",
-    retire=RETIRE,
     when=OFF_CUDA,
 )
 def start_platform_backend(
@@ -150,7 +141,6 @@ def start_platform_backend(
 @feature.wrap(
     "torch:distributed.new_group",
     "`nccl` means HCCL on an NPU, and gloo on the CPU.",
-    retire=RETIRE,
     when=OFF_CUDA,
 )
 def group_on_platform_backend(

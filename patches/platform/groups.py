@@ -18,10 +18,9 @@ GROUPS = f"""
     ep ep_tp tp_ep_mp tp_ep_pp ep_dp intra_ep_dp inter_ep_dp intra_dist_opt_instance
 """.split()
 
-feature.flag(
+feature.toggle(
     "--disable-gloo-group",
     "Make no gloo groups, as `--disable-gloo-process-groups`, but with `--ckpt-format torch` too.",
-    action="store_true",
 )
 feature.flag(
     "--hccl-op-mode",

@@ -8,9 +8,8 @@ from mindspeed_adapter import platforms
 from mindspeed_adapter.features import OFF_CUDA, ON_CPU, Feature
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("platform", is_stock=True)
+feature = Feature("platform", retire="Megatron uses torch.accelerator.", is_stock=True)
 
-RETIRE = "Megatron uses torch.accelerator."
 CUDA_TYPES = "It compares `Tensor.type()` with `torch.cuda.*` strings."
 
 feature.flag(
@@ -21,7 +20,6 @@ feature.flag(
 @feature.wrap(
     "megatron.training.initialize:initialize_megatron",
     "It asserts CUDA, and builds no parallel groups unless it counts a device.",
-    retire=RETIRE,
     when=ON_CPU,
 )
 def start_without_a_device(original: Callable) -> Any:
@@ -34,7 +32,6 @@ def start_without_a_device(original: Callable) -> Any:
 @feature.wrap(
     "megatron.training.arguments:validate_args",
     "It asks for the CUDA compute capability, and for CUDA_DEVICE_MAX_CONNECTIONS on old GPUs.",
-    retire=RETIRE,
     when=OFF_CUDA,
 )
 def skip_gpu_generation_checks(original: Callable) -> Any:
@@ -72,7 +69,6 @@ def use_built_helpers(original: Callable) -> None:
 @feature.replace(
     "megatron.core.tensor_parallel.random:_set_cuda_rng_state",
     "It writes to CUDA's generators directly, through names private to torch.cuda.",
-    retire=RETIRE,
     when=OFF_CUDA,
 )
 def set_platform_rng_state(new_state: Any, device: Any, graph_safe: bool) -> None:

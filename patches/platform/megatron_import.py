@@ -19,7 +19,6 @@ feature = Feature("megatron-import", is_stock=True)
 @feature.wrap(
     "megatron.core",
     "Refuse an unsupported Megatron, or one that lacks a patched module, before it loads.",
-    retire="Never.",
     runs="before-import",
 )
 def check_version() -> None:

@@ -29,7 +29,7 @@ for _name, _note in {
     "--profile-with-memory": "Record allocations.",
     "--profile-data-simplification": "On an NPU, delete raw data once it is analysed.",
 }.items():
-    feature.flag(_name, _note, action="store_true")
+    feature.toggle(_name, _note)
 
 
 @feature.translate

@@ -6,9 +6,8 @@ from typing import Any
 from mindspeed_adapter.features import WITHOUT_TE, WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.patching.swap import swapped
 
-feature = Feature("without-te")
+feature = Feature("without-te", retire="Megatron falls back to its local layers.")
 
-RETIRE = "Megatron falls back to its local layers."
 
 feature.flag(
     "--transformer-impl",
@@ -29,7 +28,6 @@ for _flag, _note in {
 @feature.wrap(
     "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
     "Fusions that are on by default raise when their CUDA extensions are missing.",
-    retire=RETIRE,
 )
 def drop_missing_fusions(original: Callable, self: Any) -> None:
     if WITHOUT_TE.holds():

@@ -20,9 +20,7 @@ class _Call:
 
 
 @feature.wrap(
-    "multiprocessing.spawn:get_preparation_data",
-    "A spawned worker would run Megatron unpatched.",
-    retire="Never.",
+    "multiprocessing.spawn:get_preparation_data", "A spawned worker would run Megatron unpatched."
 )
 def carry_patches(original: Callable, name: str) -> dict[str, Any]:
     from multiprocessing.spawn import prepare

@@ -12,23 +12,18 @@ BUILDER = "megatron.core.datasets.blended_megatron_dataset_builder:BlendedMegatr
 
 feature.flag("--tokenizer-type", "`PretrainedFromHF` is `HuggingFaceTokenizer`.", status="alias")
 feature.flag("--tokenizer-name-or-path", "`--tokenizer-model`.", status="alias", type=str)
-feature.flag(
+feature.toggle(
     "--tokenizer-not-use-fast",
     "`--tokenizer-hf-no-use-fast`. transformers 5 has only one kind of tokenizer.",
     status="alias",
-    action="store_true",
 )
-feature.flag(
-    "--no-shared-storage",
-    "Each node has its own folders, and builds its own dataset indices.",
-    action="store_true",
+feature.toggle(
+    "--no-shared-storage", "Each node has its own folders, and builds its own dataset indices."
 )
 
 
 @feature.wrap(
-    "megatron.training.arguments:_add_tokenizer_args",
-    "Accept `--tokenizer-type PretrainedFromHF`.",
-    retire="Never.",
+    "megatron.training.arguments:_add_tokenizer_args", "Accept `--tokenizer-type PretrainedFromHF`."
 )
 def accept_mindspeed_tokenizer(original: Callable, parser: ArgumentParser) -> ArgumentParser:
     parser = original(parser=parser)

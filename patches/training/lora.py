@@ -6,9 +6,8 @@ from typing import Any
 
 from mindspeed_adapter.features import Feature
 
-feature = Feature("lora")
+feature = Feature("lora", retire="Megatron has LoRA.")
 
-RETIRE = "Megatron has LoRA."
 CHECKPOINTING = "megatron.training.checkpointing"
 
 feature.flag(
@@ -21,15 +20,12 @@ feature.flag("--lora-r", "The update's rank.", config="model", type=int, default
 feature.flag(
     "--lora-alpha", "The update is scaled by alpha / r.", config="model", type=float, default=32
 )
-feature.flag(
+feature.toggle(
     "--lora-fusion",
     "Scale the update and add it inside its own matmul. It is never added to the weight.",
     config="model",
-    action="store_true",
 )
-feature.flag(
-    "--lora-ckpt-filter", "Leave the frozen weights out of checkpoints.", action="store_true"
-)
+feature.toggle("--lora-ckpt-filter", "Leave the frozen weights out of checkpoints.")
 feature.flag(
     "--lora-load",
     "A checkpoint of adapters, loaded over the base model. Adapters in `--load` come first.",
@@ -65,14 +61,12 @@ for _model in ("gpt.gpt_model:GPTModel", "hybrid.hybrid_model:HybridModel"):
     feature.wrap(
         f"megatron.core.models.{_model}.__init__",
         "Weights are frozen before Megatron makes gradient buffers and an optimizer for them.",
-        retire=RETIRE,
     )(adapt_model)
 
 
 @feature.wrap(
     f"{CHECKPOINTING}:load_checkpoint",
     "The frozen weights and the adapters may come from two places.",
-    retire=RETIRE,
 )
 def load_in_two_parts(original: Callable, ddp_model: Any) -> Any:
     from megatron.training import get_args
@@ -84,11 +78,7 @@ def load_in_two_parts(original: Callable, ddp_model: Any) -> Any:
     return load_base_and_adapters(original, ddp_model, get_args())
 
 
-@feature.wrap(
-    f"{CHECKPOINTING}:save_checkpoint",
-    "`--lora-ckpt-filter` saves only the adapters.",
-    retire=RETIRE,
-)
+@feature.wrap(f"{CHECKPOINTING}:save_checkpoint", "`--lora-ckpt-filter` saves only the adapters.")
 def save_adapters(original: Callable, model: Any) -> Any:
     from megatron.training import get_args
 

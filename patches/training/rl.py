@@ -28,10 +28,6 @@ def _choice(name: str, note: str, *choices: str) -> None:
     feature.flag(name, note, choices=choices, default=choices[0])
 
 
-def _on(name: str, note: str) -> None:
-    feature.flag(name, note, action="store_true")
-
-
 _number("--actor-num-nodes", "Nodes that train.", 1)
 _number("--actor-num-gpus-per-node", "Training ranks on each.", 8)
 _number("--rollout-num-gpus", "Further devices, which generate.")
@@ -52,13 +48,13 @@ feature.flag(
     "By default, `--hf-checkpoint`.",
     type=str,
 )
-_on("--fp32", "Train in fp32. Otherwise RL is in bf16, or `--fp16`.")
+feature.toggle("--fp32", "Train in fp32. Otherwise RL is in bf16, or `--fp16`.")
 
 feature.flag("--prompt-data", "The prompts, in any format that `preprocess` reads.", type=str)
 feature.flag("--input-key", "The column of text or messages.", default="input")
 feature.flag("--label-key", "The column of answers.", type=str)
-_on("--apply-chat-template", "Render each prompt as a conversation that awaits a reply.")
-_on("--rollout-shuffle", "Shuffle the prompts in each epoch.")
+feature.toggle("--apply-chat-template", "Render each prompt as a conversation that awaits a reply.")
+feature.toggle("--rollout-shuffle", "Shuffle the prompts in each epoch.")
 _number("--rollout-seed", "Seeds that shuffle, and sampling without speculative decoding.", 42, 0)
 feature.flag("--rm-type", "The reward.", choices=("deepscaler", "math"))
 feature.flag("--custom-rm-path", "`module.function`, which scores in its place.", type=str)
@@ -81,23 +77,23 @@ _real("--eval-top-p", "By default, the rollout's.", None, 1e-6)
 _choice("--advantage-estimator", "A ratio for each token, or for each response.", "grpo", "gspo")
 _real("--eps-clip", "How far below 1 the ratio is clipped.", 0.2)
 _real("--eps-clip-high", "How far above. By default, the same.")
-_on("--use-tis", "Weigh each token by the trainer's probability over the engine's.")
+feature.toggle("--use-tis", "Weigh each token by the trainer's probability over the engine's.")
 _real("--tis-clip", "That weight's ceiling.", 2.0)
 _real("--tis-clip-low", "Its floor.", 0.0)
-_on("--use-kl-loss", "Keep a reference model, and log the KL divergence from it.")
+feature.toggle("--use-kl-loss", "Keep a reference model, and log the KL divergence from it.")
 _choice("--kl-loss-type", "Its estimator.", "k1", "k2", "k3", "low_var_kl")
 _real("--kl-loss-coef", "Its weight in the loss.", 0.0)
 _real("--kl-coef", "Only 0: GRPO and GSPO put no KL penalty in the reward.", 0.0)
 _real("--entropy-coef", "The weight of the entropy bonus.", 0.0)
-_on("--use-dynamic-batch-size", "Pack samples up to `--max-tokens-per-gpu`.")
+feature.toggle("--use-dynamic-batch-size", "Pack samples up to `--max-tokens-per-gpu`.")
 _number("--max-tokens-per-gpu", "A packed sequence holds this many tokens times the CP size.")
-_on("--balance-data", "Give data-parallel ranks similar token counts.")
+feature.toggle("--balance-data", "Give data-parallel ranks similar token counts.")
 
 _choice("--update-weight-mode", "Send all weights, or those that changed.", "full", "delta")
 _choice("--update-weight-transport", "By broadcast, or through a folder.", "nccl", "disk")
 _choice("--update-weight-encoding", "How changes are written.", "indices", "deltas", "deltas_zstd")
 feature.flag("--update-weight-delta-dir", "That folder, which all hosts share.", type=str)
-_on("--update-weight-delta-keep-files", "Leave each update there.")
+feature.toggle("--update-weight-delta-keep-files", "Leave each update there.")
 feature.flag(
     "--update-weight-local-dir",
     "Where each engine host keeps its copy of the checkpoint. By default, the temporary folder.",

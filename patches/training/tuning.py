@@ -14,7 +14,7 @@ feature = Feature("tuning")
 FOR_INSTRUCTIONS = ("pack", "neat_pack", "no_pad_to_seq_lengths", "no_shuffle")
 
 feature.flag("--stage", "`sft` tunes on instructions. No other stage is supported.", type=str)
-feature.flag("--is-instruction-dataset", "`--stage sft`.", status="alias", action="store_true")
+feature.toggle("--is-instruction-dataset", "`--stage sft`.", status="alias")
 feature.flag(
     "--output-prefix",
     "Where raw data is prepared, once. By default, under `prepared/` in the working folder.",
@@ -22,17 +22,12 @@ feature.flag(
 )
 for _name, (_note, _parsing) in RAW_FLAGS.items():
     feature.flag(_name, _note, **_parsing)
-feature.flag("--pack", "Fill each sequence with whole samples.", action="store_true")
-feature.flag("--neat-pack", "`--pack`, with no attention between samples.", action="store_true")
-feature.flag(
-    "--no-pad-to-seq-lengths",
-    "Pad each micro-batch only to its longest sample.",
-    action="store_true",
-)
-feature.flag(
+feature.toggle("--pack", "Fill each sequence with whole samples.")
+feature.toggle("--neat-pack", "`--pack`, with no attention between samples.")
+feature.toggle("--no-pad-to-seq-lengths", "Pad each micro-batch only to its longest sample.")
+feature.toggle(
     "--variable-seq-lengths",
     "Pipeline stages tell each other each micro-batch's shape, so its length may be any.",
-    action="store_true",
 )
 feature.flag(
     "--pad-to-multiple-of",
@@ -40,13 +35,12 @@ feature.flag(
     type=positive,
     default=8,
 )
-feature.flag("--no-shuffle", "Train on instruction samples in their order.", action="store_true")
-feature.flag(
+feature.toggle("--no-shuffle", "Train on instruction samples in their order.")
+feature.toggle(
     "--padded-samples",
     "No batch is short, since one epoch runs on into the next, as in Megatron. No sample is "
     "repeated to fill a batch.",
     status="alias",
-    action="store_true",
 )
 
 
