@@ -117,7 +117,7 @@ class Feature:
     def refuse_flags(self, table: refused.Table, when: Condition | None = None) -> None:
         for reason, row in refused.rows(table):
             for each in row:
-                parsing = {"dest": each.dest, "nargs": "*", "default": [*each.accepted, None][0]}
+                parsing = {"dest": each.dest, "nargs": "*", "default": each.accepted or None}
                 is_ours = table is refused.OF_MINDSPEED
                 self.flags.append(Flag(each.name, "refused", reason, parsing if is_ours else None))
 

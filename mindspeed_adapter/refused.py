@@ -1,7 +1,7 @@
 """Every flag that is refused, under its reason and remedy.
 
-A word is `--flag`, then `=dest` if its argument has another name, then `:a|b` if only those values
-are accepted, or `!a` if only that one is refused. Otherwise any true value is refused.
+A word is `--flag`, then `=dest` if its argument has another name, then `:a` if only that value is
+accepted, or `!a` if only that one is refused. Otherwise any true value is refused.
 """
 
 import re
@@ -32,7 +32,7 @@ OF_MINDSPEED = {
         --use-triton-mhc --n-hash-layers --mtp-spec""",
     "DeepSeek-V2's losses over groups of experts are not implemented. Balance the experts "
     "themselves with --seq-aux, and bound the traffic with --moe-router-group-topk.": """
-        --moe-device-level-aux-loss-coeff:0|0.0 --moe-comm-aux-loss-coeff:0|0.0""",
+        --moe-device-level-aux-loss-coeff:0 --moe-comm-aux-loss-coeff:0""",
     "There are none of LongCat's scaled latents and experts that return their input. The nearest "
     "is DeepSeek-V3.": "--enable-mla-scale-q-lora --enable-mla-scale-kv-lora --num-zero-experts",
     "There are none of Qwen3-Next's gated attention and delta layers. The nearest is a Mamba2 "
@@ -150,7 +150,7 @@ IN_PREPROCESS = {
 class Refusal(NamedTuple):
     flag: str
     dest: str
-    accepted: list[str]
+    accepted: str
     only: str | None
 
     @property
@@ -162,8 +162,8 @@ class Refusal(NamedTuple):
         if (value := getattr(settings, self.dest, None)) is None:
             return False
         text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-        if self.only or self.accepted:
-            return text == self.only if self.only else text not in self.accepted
+        if self.only or self.accepted:  # 0.00 is 0.
+            return text == self.only if self.only else re.sub(r"\.0*$", "", text) != self.accepted
         return bool(value) or self.dest.startswith("refused_")
 
 
@@ -175,7 +175,7 @@ def rows(table: Table) -> Iterator[tuple[str, list[Refusal]]]:
         yield (
             reason,
             [
-                Refusal(flag, dest or prefix + dest_of(flag), re.findall("[^|]+", accepted), only)
+                Refusal(flag, dest or prefix + dest_of(flag), accepted, only)
                 for flag, dest, accepted, only in found
             ],
         )

@@ -120,7 +120,7 @@ def _read_and_check(
     if not hasattr(state.get("args"), "consumed_train_samples"):
         state.pop("args", None)  # A converter's own arguments, not those of a training run.
     if "args" in state:
-        saved_model.compare(args, vars(state["args"]), has_loaded=True)
+        saved_model.compare(args, vars(state["args"]), resumes)
     if resumes and not args.no_load_rng:
         resume.fit_random_state(state)
     return result

@@ -37,7 +37,8 @@ def read_common_state(folder: Path) -> dict[str, Any]:
 def is_resume(args: Namespace, saved: Arguments) -> bool:
     """A converter's checkpoint has trained on nothing, and its arguments may be its defaults."""
     is_changed = args.finetune or args.moe_use_upcycling or args.override_checkpoint_args
-    return bool(saved.get("consumed_train_samples")) and not is_changed
+    is_base = args.lora_load and not saved.get("lora_target_modules")
+    return bool(saved.get("consumed_train_samples")) and not (is_changed or is_base)
 
 
 def find_resumed(args: Namespace) -> Arguments:
@@ -50,7 +51,7 @@ def find_resumed(args: Namespace) -> Arguments:
         args = Namespace(**vars(args) | {"finetune": False})
     with suppress(Exception):  # The load will name whatever is damaged, on all ranks.
         root = Path(args.load)
-        if not args.finetune and (iteration := args.ckpt_step or read_tracker(root)):
+        if not args.finetune and (iteration := args.ckpt_step or read_tracker(root) or 0) > 0:
             saved = vars(read_common_state(iteration_folder(root, iteration))["args"])
             return saved if is_resume(args, saved) else {}
     return {}
@@ -87,10 +88,10 @@ def take(args: Namespace, saved: Arguments) -> None:
     given_options(args).update(name for name, option in OPTIONS.items() if option.applies(own))
 
 
-def compare(args: Namespace, saved: Arguments, has_loaded: bool = False) -> None:
+def compare(args: Namespace, saved: Arguments, resumes: bool) -> None:
     """Refuse to resume as another model. In any other load, name what differs."""
     own, options = _described(args, saved)
-    resumes = is_resume(args, saved)
+    resumes = resumes and is_resume(args, saved)
     kinds = ("weights", "tunable", *["lora"] * resumes)
     found = [
         f"The checkpoint has {spell(name, options[name])}, and this run "
@@ -104,5 +105,5 @@ def compare(args: Namespace, saved: Arguments, has_loaded: bool = False) -> None
             "the model, pass --finetune or, to keep the optimizer and the iteration, "
             "--override-checkpoint-args."
         )
-    for text in found if has_loaded else ():
+    for text in found:
         log_rank_0(text)

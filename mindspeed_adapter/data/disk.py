@@ -72,8 +72,8 @@ def publish(paths: list[Path], folder: Path) -> None:
             (x, folder / x.name) for x in paths
         ]:
             shutil.rmtree(target, ignore_errors=True)  # What a killed run had set aside.
+            undo.callback(lambda a, b: a.exists() or b.replace(a), source, target)
             source.replace(target)
-            undo.callback(target.replace, source)
         undo.pop_all()
     sync(folder)
     for path in paths:  # It is deleted with the staging directory.

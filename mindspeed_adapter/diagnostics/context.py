@@ -44,7 +44,11 @@ def shared_and_plain(
     tensors: the whole query, key, value and output gradient. The group is the world.
     """
     mine, scale = layout.positions([dist.get_rank()]), tensors[0].shape[-1] ** -0.5
-    settings: dict[str, Any] = {"group": dist.group.WORLD, "layout": layout, "scheme": cp_comm_type}
+    settings: dict[str, Any] = {
+        "group": dist.group.WORLD,
+        "layout": layout,
+        "cp_comm_type": cp_comm_type,
+    }
     shared = partial(context_parallel_attention, options=Options(scale), **settings, **masking)
     plain = partial(plain_packed_attention, ends=layout.ends, scale=scale, **masking)
     found = _with_gradients(shared, *(x[mine].to(default_device()) for x in tensors))
@@ -64,7 +68,7 @@ def context_composites() -> Iterator[tuple[str, Tensor, Tensor, float]]:
     if size == 1:
         return
     length, degree = 16 * size, max(n for n in (1, 2, 4, 8) if size % n == 0)
-    schemes = {
+    cp_comm_types = {
         "ring": CommType(),
         "all-gather": CommType(gathers=True),
         "Ulysses": CommType(degree),
@@ -72,7 +76,7 @@ def context_composites() -> Iterator[tuple[str, Tensor, Tensor, float]]:
     kinds = {"": (2, (), None), ", packed, window": (1, (5, length // 2 + 3), length // 3)}
     for kind, (batch, ends, window) in kinds.items():
         tensors = [torch.randn(length, batch, n, 64, generator=generator) for n in (8, 2, 2, 8)]
-        for name, cp_comm_type in schemes.items():
+        for name, cp_comm_type in cp_comm_types.items():
             layout = TokenLayout.of(length, size, ends)
             pairs = zip(
                 *shared_and_plain(layout, cp_comm_type, tensors, window=window), strict=True

@@ -8,6 +8,7 @@ from typing import Any
 from mindspeed_adapter.data.model_config import decode_config
 from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf import fp8
+from mindspeed_adapter.hf.files import own_code, plain_config
 from mindspeed_adapter.models.config import OPTIONS, differences, spell
 from mindspeed_adapter.models.converters import require
 from mindspeed_adapter.models.describe import describe
@@ -23,24 +24,6 @@ def read_origin(arguments: dict[str, Any]) -> dict[str, Any]:
     origin = arguments.get("hf_origin") or {}
     require_version(origin, ORIGIN_VERSION)
     return origin
-
-
-def own_code(entries: dict[str, Any]) -> str | None:
-    """The model class that a config.json asks transformers to import from the model's folder."""
-    classes = entries.get("auto_map") or ()
-    if "AutoModelForCausalLM" not in classes:
-        return None
-    return str(classes["AutoModelForCausalLM"] if isinstance(classes, dict) else classes)
-
-
-def plain_config(entries: dict[str, Any]) -> dict[str, Any]:
-    """The config.json of the same model, unquantized and on transformers' own code."""
-    dropped = {"quantization_config", "auto_map" if own_code(entries) else None}
-    kept = {name: x for name, x in entries.items() if name not in dropped}
-    for family in families().values():
-        if entries.get("model_type") in family.renamed:
-            kept["model_type"] = family.model_type
-    return kept
 
 
 def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 
 from mindspeed_adapter.errors import AdapterError
 
@@ -45,3 +46,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, entries: dict[str, Any]) -> None:
     path.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n")
+
+
+def own_code(entries: dict[str, Any]) -> str | None:
+    """The model class that a config.json asks transformers to import from the model's folder."""
+    classes = entries.get("auto_map") or ()
+    if "AutoModelForCausalLM" not in classes:
+        return None
+    return str(classes["AutoModelForCausalLM"] if isinstance(classes, dict) else classes)
+
+
+def plain_config(entries: dict[str, Any]) -> dict[str, Any]:
+    """The config.json of the same model, unquantized and on transformers' own code."""
+    dropped = {"quantization_config", "auto_map" if own_code(entries) else None}
+    kept = {name: x for name, x in entries.items() if name not in dropped}
+    if str(name := entries.get("model_type")) not in CONFIG_MAPPING:
+        from mindspeed_adapter.models.family import families  # It loads Megatron.
+
+        kept |= {"model_type": x.model_type for x in families().values() if name in x.renamed}
+    return kept

@@ -26,7 +26,7 @@ from mindspeed_adapter.checkpoints.ranks import root_cause
 from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files, folders
-from mindspeed_adapter.hf.config import plain_config
+from mindspeed_adapter.hf.files import plain_config
 from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.tokenizer import copy_generation_config, copy_tokenizer

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from mindspeed_adapter.hf.config import own_code
+from mindspeed_adapter.hf.files import own_code
 from mindspeed_adapter.hf.source import Source
 
 

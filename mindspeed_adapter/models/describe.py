@@ -39,7 +39,8 @@ def describe(arguments: dict[str, Any], fallback: dict[str, Any] | None = None) 
     args.lora_target_modules = args.lora_target_modules and sorted(args.lora_target_modules)
     args.add_qkv_bias = args.add_bias_linear or args.add_qkv_bias
     if not args.group_query_attention or args.num_query_groups is None:
-        args.group_query_attention, args.num_query_groups = True, args.num_attention_heads
+        args.num_query_groups = args.num_attention_heads
+    args.group_query_attention = not args.multi_latent_attention
     if args.hidden_size and args.num_attention_heads:
         args.kv_channels = args.kv_channels or args.hidden_size // args.num_attention_heads
     if args.is_hybrid_model and args.hidden_size and args.mamba_head_dim:

@@ -20,7 +20,7 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float)
 
 
 class _GatedNorm(torch.autograd.Function):
-    """Keeps the inputs and one number a group. The NPU's RMSNorm would keep the matmul too."""
+    """Keeps the inputs and one number a group. The NPU's RMSNorm would keep their product too."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:

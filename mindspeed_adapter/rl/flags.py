@@ -24,7 +24,8 @@ def imply_megatron_flags(args: Namespace) -> None:
     args.train_iters = (
         args.train_iters or (args.num_rollout or 1) * samples // args.global_batch_size
     )
-    # No pack depends on these two. They are its usual size, for Megatron's checks and `plan`.
+    # No packed sequence depends on these. They are its usual size, for Megatron's checks and
+    # `plan`.
     cp = args.context_parallel_size
     tokens = (args.max_tokens_per_gpu or 0) * cp or args.rollout_max_response_len or 1
     tokens += -tokens % max(2 * cp * args.tensor_model_parallel_size, 1)

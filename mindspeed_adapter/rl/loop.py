@@ -16,7 +16,7 @@ from mindspeed_adapter import platforms
 from mindspeed_adapter.checkpoints.folder import is_same
 from mindspeed_adapter.data.tokenizer import load_tokenizer, unwrapped
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.hf.config import plain_config
+from mindspeed_adapter.hf.files import plain_config
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.tokenizer import record
 from mindspeed_adapter.messages import logger

@@ -59,7 +59,7 @@ def check_flags(args: Namespace) -> Iterator[str]:
 )
 def record_tokenizer(original: Callable, args: Any) -> Any:
     from mindspeed_adapter.data.model_config import reading_config
-    from mindspeed_adapter.hf.config import plain_config
+    from mindspeed_adapter.hf.files import plain_config
     from mindspeed_adapter.hf.tokenizer import record
 
     # transformers cannot read Kimi-K2's own config without running the code beside it.

@@ -53,7 +53,8 @@ def take_model_options(original: Callable, args: Any) -> Any:
 
     add_defaults(args)
     with beside_refusals(args):
-        if saved := vars(args).pop("saved_args", None) or saved_model.find_resumed(args):
+        resumed = saved_model.find_resumed(args)
+        if saved := vars(args).pop("saved_args", None) or resumed:
             flags.adopt_origin(args, saved)
             saved_model.take(args, saved)
         if args.hf_model or args.enable_hf2mg_convert:
@@ -61,8 +62,8 @@ def take_model_options(original: Callable, args: Any) -> Any:
     for name in ("typed_flags", "given_options"):
         vars(args).pop(name, None)
     args = original()
-    if saved:
-        saved_model.compare(args, saved)
+    if resumed:
+        saved_model.compare(args, resumed, resumes=not args.finetune)
     if args.mg_save_dir:
         flags.keep_cache(args)
     return args

@@ -1,6 +1,7 @@
 """A family that a user registers is one like any other."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.hf import models
 from tests.hf.models import NO_TEXT, assert_close, assert_identical, our_losses, saving, tensors
 from tests.support.layouts import TP2
 from tests.support.ranks import run_ranks
+from tests.support.training import ROOT
 
 
 def write_acme(folder):
@@ -41,3 +43,13 @@ def test_a_mistake_in_a_family_is_named():
         families()["llama"].derive("other", "Other", fixed={"hiden_size": 8})
     with pytest.raises(AdapterError, match="mistral has a family already"):
         families()["llama"].derive("mistral", "Other")
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    (tmp_path / "my_family.py").write_text(next(block for block in blocks if "derive" in block))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv(VARIABLE, "my_family")
+    monkeypatch.setitem(models.KINDS, "ernie", ("ernie4_5", {"head_dim": 8}))
+    source = models.save_model(tmp_path / "source", "ernie")
+    assert_close(our_losses(1, "--hf-model", source, NO_TEXT), models.their_losses(source))

@@ -150,8 +150,11 @@ def test_between_them_the_models_set_every_option(runs):
     assert sorted(OPTIONS.keys() - changed - {*ELSEWHERE, *UNREACHABLE}) == []
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("asking", ["--use-checkpoint-args", ""])
+@pytest.mark.parametrize(
+    ("name", "asking"),
+    [(name, "--use-checkpoint-args") for name in MODELS]
+    + [pytest.param(x, "", marks=[pytest.mark.slow] * (x not in ("dense", "MLA"))) for x in MODELS],
+)
 def test_a_resume_needs_no_flag_of_the_model(train, runs, name, asking):
     folder, whole = runs[name]
     resumed = train(MODELS[name][1], asking, "--ckpt-step 1 --load", folder)
@@ -184,12 +187,26 @@ def test_a_flag_that_contradicts_the_checkpoint_is_named(train, runs, flags, mes
         train(flags, "--load", runs["dense"][0])
 
 
-@pytest.mark.parametrize(("flag", "steps"), [("--finetune", 3), ("--override-checkpoint-args", 2)])
+@pytest.mark.parametrize(
+    ("flag", "steps"),
+    [
+        ("--finetune --load", 3),
+        ("--use-checkpoint-args --pretrained-checkpoint", 3),
+        ("--override-checkpoint-args --ckpt-step 1 --load", 2),
+    ],
+)
 def test_the_model_may_be_changed_on_purpose(train, runs, flag, steps):
     folder, whole = runs["dense"]
-    log = train(MODELS["dense"][0], "--rotary-base 9", flag, "--ckpt-step 1 --load", folder).log
+    log = train(MODELS["dense"][0], "--rotary-base 9", flag, folder).log
     assert log.count("The checkpoint has --rotary-base 50, and this run --rotary-base 9.") == 1
     assert len(losses(log)) == steps and losses(log)[3] != losses(whole.log)[3]
+
+
+def test_adapters_resume_over_a_base_that_has_trained(train, runs, tmp_path):
+    base, lora = runs["caps"][0], f"{MODELS['caps'][0]} --lora-target-modules linear_qkv"
+    saving = ("--finetune --lora-ckpt-filter --save-interval 1 --exit-interval 2 --save", tmp_path)
+    train(lora, *saving, "--load", base)
+    assert list(losses(train(lora, "--load", base, "--lora-load", tmp_path).log)) == [3]
 
 
 def test_the_load_refuses_what_could_not_be_read_beforehand(train, runs, monkeypatch):
@@ -221,6 +238,6 @@ def test_mindspeeds_spellings_are_taken(parser):
 
 def test_a_converters_defaults_contradict_nothing(parser):
     args = parser.parse_args(["--rotary-base", "500"])
-    saved_model.compare(args, {"rotary_base": 10000, "consumed_train_samples": 0})
+    saved_model.compare(args, {"rotary_base": 10000, "consumed_train_samples": 0}, True)
     with pytest.raises(AdapterError, match="--scale-emb 12"):
-        saved_model.compare(args, {"scale_emb": 12, "consumed_train_samples": 8})
+        saved_model.compare(args, {"scale_emb": 12, "consumed_train_samples": 8}, True)

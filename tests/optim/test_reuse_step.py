@@ -191,7 +191,10 @@ def refusals():
         ({"dtype": torch.float16}, "the model has torch.float16"),
         ({"optimizer": "sgd"}, "--optimizer sgd"),
         ({"optimizer": "muon"}, "--optimizer muon"),
-        ({"optimizer_cpu_offload": True, "use_distributed_optimizer": True}, "masters on the host"),
+        (
+            {"optimizer_cpu_offload": True, "use_distributed_optimizer": True},
+            "main params on the host",
+        ),
         ({"swap_optimizer": True, "use_distributed_optimizer": True}, "with --swap-optimizer"),
     ]:
         with pytest.raises(AdapterError, match=words):

@@ -19,6 +19,9 @@ for name in (
     "mindspeed_adapter.data.launch",
     "mindspeed_adapter.models.deepseek",
     "mindspeed_adapter.models.mamba",
+    "mindspeed_adapter.checkpoints.saving",
+    "mindspeed_adapter.optim.build",
+    "megatron.core.tokenizers.text",
     "peft",
     "hypothesis",
     "pytest",
@@ -38,6 +41,8 @@ def remember_help_texts():
 
 
 remember_help_texts()
+# With its 100,000 documents, `--mock-data` would take longer than the rest of a launch.
+importlib.import_module("megatron.core.datasets.gpt_dataset").MockGPTLowLevelDataset.size = 1000
 importlib.import_module("tests.support.edits").watch()
 # Otherwise each rank's first collection walks, and so copies, every page that it inherited.
 gc.freeze()

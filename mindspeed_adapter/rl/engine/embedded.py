@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.data.model_config import decode_config, reading_config
-from mindspeed_adapter.hf.config import plain_config
+from mindspeed_adapter.hf.files import plain_config
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.rl.engine.sampling import Request, generate
@@ -160,7 +160,9 @@ def main(argv: list[str] | None = None) -> None:
     if platforms.current().name == "cpu":
         compute_half_products_in_fp32()
     application = Engine(args.model_path, args.weight_version).application()
-    web.run_app(application, host=args.host, port=args.port, print=None, backlog=1024)
+    web.run_app(
+        application, host=args.host, port=args.port, print=None, access_log=None, backlog=1024
+    )
 
 
 if __name__ == "__main__":
