@@ -63,5 +63,5 @@ def plain_config(entries: dict[str, Any]) -> dict[str, Any]:
     if str(name := entries.get("model_type")) not in CONFIG_MAPPING:
         from mindspeed_adapter.models.family import families  # It loads Megatron.
 
-        kept |= {"model_type": x.model_type for x in families().values() if name in x.renamed}
+        kept["model_type"] = next((key for key, x in families().items() if name in x.renamed), name)
     return kept

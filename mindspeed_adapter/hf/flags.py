@@ -25,7 +25,7 @@ RUN_DEFAULTS = {"hidden_dropout": 0.0, "make_vocab_size_divisible_by": 1}
 
 def adopt_model(args: Namespace, needs_weights: bool = True) -> None:
     """Fill in what the flags leave open from the model, and check its tensors against them."""
-    if getattr(args, "enable_hf2mg_convert", False):
+    if args.enable_hf2mg_convert:
         _translate_mindspeed(args)
     source = Source(args.hf_model)
     _check_model_type(args, source)
@@ -73,10 +73,8 @@ def _asked_for(args: Namespace, options: dict[str, Any]) -> dict[str, Any]:
 
 def keep_cache(args: Namespace) -> None:
     """`--mg-save-dir`: one rank of each file system keeps a converted copy there."""
-    is_per_node = getattr(args, "no_shared_storage", False)
-    if int(os.environ.get("LOCAL_RANK", 0) if is_per_node else args.rank) == 0:
-        outcome = refresh_cache(Source(args.hf_model), Path(args.mg_save_dir), args)
-        logger.warning(outcome)
+    if int(os.environ.get("LOCAL_RANK", 0) if args.no_shared_storage else args.rank) == 0:
+        logger.warning(refresh_cache(Source(args.hf_model), Path(args.mg_save_dir), args))
 
 
 def _adopt_tokenizer(args: Namespace, source: Source) -> None:

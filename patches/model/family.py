@@ -75,9 +75,9 @@ def build_submodules(
 
 @feature.replace(f"{PROVIDER}.core_attention", "Its attention keeps every score.")
 def provide_attention(self: Any) -> Callable:
-    from mindspeed_adapter.layers.provider import SpecProvider
+    from mindspeed_adapter.layers.attention import CoreAttention
 
-    return SpecProvider().core_attention()
+    return CoreAttention
 
 
 @feature.replace(f"{PROVIDER}.grouped_mlp_modules", "Its experts are never grouped.")

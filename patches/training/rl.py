@@ -109,19 +109,15 @@ _number(
 _number("--sglang-update-weight-delta-read-workers", "A receiver's threads.", 4)
 
 
-def is_rl(args: Namespace) -> bool:
-    return getattr(args, "rollout_batch_size", None) is not None
-
-
 @feature.translate
 def imply_megatron_flags(args: Namespace) -> None:
-    if is_rl(args):
+    if args.rollout_batch_size is not None:
         flags.imply_megatron_flags(args)
 
 
 @feature.check
 def check_flags(args: Namespace) -> Iterator[str]:
-    if not is_rl(args):
+    if args.rollout_batch_size is None:
         if given := [f.name for f in feature.flags if f.is_set(args)]:
             yield (
                 f"{', '.join(given)}: only `-m mindspeed_adapter.train_rl` reads these, and it "
