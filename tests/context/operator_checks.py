@@ -74,7 +74,7 @@ def attend(scheme, tensors, dropout=0.0, ends=()):
     """Forward and backward, on this rank's own tensors. Returns the output, dQ, dK and dV."""
     *qkv, grad = (x.detach().requires_grad_() for x in tensors)
     layout = TokenLayout.of(len(grad) * SIZE, SIZE, ends)
-    settings = {"group": dist.group.WORLD, "layout": layout, "scheme": scheme}
+    settings = {"group": dist.group.WORLD, "layout": layout, "cp_comm_type": scheme}
     out = context_parallel_attention(*qkv, options=Options(0.3, dropout), **settings)
     return out.detach(), *torch.autograd.grad(out, qkv, grad)
 
@@ -108,7 +108,12 @@ def dropped(scheme):
     mine = TokenLayout.of(LENGTH, SIZE).positions([dist.get_rank()])
     value = torch.eye(LENGTH)[mine, None, None].expand(-1, 1, 4, -1)
     layout, zeros = TokenLayout.of(LENGTH, SIZE), torch.zeros_like(value)
-    settings = {"group": dist.group.WORLD, "layout": layout, "scheme": scheme, "causal": False}
+    settings = {
+        "group": dist.group.WORLD,
+        "layout": layout,
+        "cp_comm_type": scheme,
+        "causal": False,
+    }
     out = on_device(context_parallel_attention)(
         zeros, zeros, value, options=Options(0.3, 0.5), **settings
     )
@@ -154,7 +159,11 @@ def small_gradients_survive(scheme):
     query, key, value, grad = (x * 0 for x in inputs(2, 1, 1, 1, dtype=torch.bfloat16))
     grad[0] = 8 * (256, 1, 1, 0)[dist.get_rank()]  # Each query gives each of 8 keys an eighth.
     value.requires_grad_()
-    settings = {"group": dist.group.WORLD, "layout": TokenLayout.of(8, SIZE), "scheme": scheme}
+    settings = {
+        "group": dist.group.WORLD,
+        "layout": TokenLayout.of(8, SIZE),
+        "cp_comm_type": scheme,
+    }
     settings |= {"options": Options(0.3), "causal": False}
     out = on_device(context_parallel_attention)(query, key, value, **settings)
     return torch.autograd.grad(out, value, grad)[0].flatten()[0].item()
