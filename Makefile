@@ -40,7 +40,7 @@ test-releases: venv
 	set -e; for release in $(or $(OTHERS),$(error No release is listed)); do \
 		MEGATRON=$$release $(PYTEST) -m releases; done
 
-# Tests with the `across` mark run every release themselves.
+# Tests with the `across` mark run every release themselves, or need only one.
 test-all: venv
 	$(PYTEST) -m 'not timed'
 	$(BIN)/python -m pytest -m timed

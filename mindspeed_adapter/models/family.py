@@ -27,10 +27,6 @@ class Converter(NamedTuple):
     to_hf: Callable[[Namespace], dict[str, Any]]  # Returns entries of config.json.
 
 
-def _nothing(*args: Any) -> Any:
-    return ()
-
-
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """`args` is a model as `describe` gives it, or a launch's arguments."""
@@ -46,12 +42,12 @@ class Family:
     model_config: Callable[[Namespace], Any] = gpt_config_from_args
     # Of one token's forward pass, beyond Megatron's count.
     uncounted_flops: Callable[[Namespace], int] = lambda args: 0
-    translate: Callable[[Namespace], Any] = _nothing  # Completes a launch's arguments.
-    check: Callable[[Namespace], Iterable[str]] = _nothing  # Yields their problems.
+    translate: Callable[[Namespace], Any] = lambda *_: ()  # Completes a launch's arguments.
+    check: Callable[[Namespace], Iterable[str]] = lambda *_: ()  # Yields their problems.
     # Where a run departs from transformers, given config.json and `args`.
-    notices: Callable[[dict, Namespace], Iterable[str]] = _nothing
-    before_export: Callable[[Namespace], Any] = _nothing  # May edit `args`.
-    imported_args: Callable[[Namespace], Any] = _nothing  # What an import must record besides.
+    notices: Callable[[dict, Namespace], Iterable[str]] = lambda *_: ()
+    before_export: Callable[[Namespace], Any] = lambda *_: ()  # May edit `args`.
+    imported_args: Callable[[Namespace], Any] = lambda *_: ()  # What an import must record besides.
     extra_states: tuple[str, ...] = ()  # Modules outside the layers that store an FP8 record.
     ignored: tuple[str, ...] = ()  # Endings of Hugging Face tensors that are not learned.
     remote_class: str | None = None  # The class in `auto_map` that this stands in for.

@@ -3,18 +3,18 @@ import re
 import pytest
 
 from tests.checkpoints.jobs import entries, tracker
-from tests.support.recipes import run_recipe
+from tests.support.recipes import each_runner
 from tests.support.training import losses
 
 
-@pytest.mark.recipe
+@each_runner
 @pytest.mark.timeout(1200)
-def test_the_four_runs_of_the_recipe(corpus, tmp_path):
+def test_the_four_runs_of_the_recipe(run, corpus, tmp_path):
     variables = {"DATA": corpus / "text_text_document", "SAVE_DIR": tmp_path}
-    log = run_recipe("checkpoint.sh", variables | {"TOKENIZER_MODEL": corpus / "tokenizer.model"})
+    log = run("checkpoint.sh", variables | {"TOKENIZER_MODEL": corpus / "tokenizer.model"})
 
     saved, loaded, background, resumed = re.split(r"(?m)^Run \d: ", log)[1:]
-    steps = [list(losses(run)) for run in (saved, loaded, background, resumed)]
+    steps = [list(losses(each)) for each in (saved, loaded, background, resumed)]
     assert steps == [list(range(a, b + 1)) for a, b in ((1, 10), (11, 20), (1, 15), (16, 20))]
     assert (tracker(tmp_path / "torch"), tracker(tmp_path / "torch_dist")) == ("10", "15")
     assert entries(tmp_path / "torch_dist") == [f"iter_{step:07d}" for step in (5, 10, 15)]

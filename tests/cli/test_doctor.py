@@ -70,4 +70,5 @@ def test_it_names_each_mismatch(torch, torch_npu, cann, wanted, tmp_path, monkey
     monkeypatch.setattr(installation, "package", versions.get)
     monkeypatch.setattr(installation, "cann", lambda: (cann, tmp_path))
     found = [*installation.problems(wants_npu=True), *installation.notes(on_cuda=False)]
+    found = [text for text in found if not text.startswith("Megatron")]  # `MEGATRON` hides one.
     assert len(found) == len(wanted) and all(map(str.__contains__, found, wanted)), found

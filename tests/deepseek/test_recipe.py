@@ -10,7 +10,7 @@ import pytest
 from mindspeed_adapter import cli
 from tests.checkpoints.jobs import tracker
 from tests.support.ranks import RankFailed
-from tests.support.recipes import launches, run_recipe
+from tests.support.recipes import each_runner, launches
 from tests.support.tokenizers import train_hf_tokenizer
 from tests.support.training import losses, pretrain, words
 
@@ -59,12 +59,12 @@ def test_the_tokenizers_code_is_refused_at_start_up(flags, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
-@pytest.mark.recipe
+@each_runner
 @pytest.mark.timeout(600)
-def test_it_trains_saves_and_resumes_under_another_ep(environ, flags, tmp_path):
+def test_it_trains_saves_and_resumes_under_another_ep(run, environ, flags, tmp_path):
     # At the recipe's own rate, six steps would leave no trace for a lost weight to spoil.
     more = words(TRUST, VOCABULARY, "--lr 3e-3 --save-interval 4")
-    log = run_recipe(SCRIPT, environ, more)
+    log = run(SCRIPT, environ, more)
     assert (tmp_path / "ran").exists()
     assert tracker(tmp_path / "saved") == "6"
     first = losses(log)

@@ -23,7 +23,7 @@ from tests.hf.models import (
 from tests.support import mamba
 from tests.support.layouts import INTERLEAVED, PP2, TP2
 from tests.support.mamba import random_model, write_as_mindspeed
-from tests.support.recipes import run_recipe
+from tests.support.recipes import each_runner
 from tests.support.training import losses
 
 
@@ -93,8 +93,8 @@ def test_mindspeeds_checkpoint_loads_and_exports(source, tmp_path):
     assert_identical(tensors(tmp_path / "out"), tensors(source))
 
 
-@pytest.mark.recipe
-def test_the_recipe_continues_from_mindspeeds_checkpoint(corpus, tmp_path):
+@each_runner
+def test_the_recipe_continues_from_mindspeeds_checkpoint(run, corpus, tmp_path):
     sizes = {"hidden_size": 64, "expand": 2, "num_heads": 2, "head_dim": 64, "state_size": 128}
     model = random_model(tied=True, vocab_size=512, conv_kernel=4, layer_norm_epsilon=1e-5, **sizes)
     variables = {
@@ -102,7 +102,7 @@ def test_the_recipe_continues_from_mindspeeds_checkpoint(corpus, tmp_path):
         "TOKENIZER_MODEL": corpus / "tokenizer.model",
         "LOAD_DIR": write_as_mindspeed(model, tmp_path / "theirs"),
     }
-    log = run_recipe("mamba2.sh", variables, "--save", tmp_path / "saved")
+    log = run("mamba2.sh", variables, "--save", tmp_path / "saved")
     assert list(losses(log)) == list(range(1, 16))
     assert log.count("throughput per GPU (TFLOP/s/GPU)") == 15
     # Fifteen steps at the recipe's rate move each weight by no more than bf16 rounds it.

@@ -7,21 +7,30 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
-from tests.support.ranks import free_port, kill_tree
-from tests.support.training import ROOT, words
+import pytest
+
+from tests.support.ranks import free_port, kill_tree, run_ranks
+from tests.support.training import ROOT, run_launcher, words
 
 # In place of `torchrun` and `python`.
 PRINTER = f"""#!{sys.executable} -IS
 import json, os, sys
 print(json.dumps([sys.argv[1:], dict(os.environ)]), file=sys.stderr)
 """
+MAINS = {
+    "mindspeed_adapter.pretrain_gpt": "mindspeed_adapter.training.gpt:main",
+    "mindspeed_adapter.pretrain_mamba": "mindspeed_adapter.training.gpt:pretrain_mamba",
+    "mindspeed_adapter.posttrain_gpt": "mindspeed_adapter.training.gpt:posttrain",
+}
 
 
 class Launch(NamedTuple):
     ranks: int | None  # Of torchrun's one node.
     flags: list[str]
     exported: dict[str, str]
+    main: str | None = None  # What its launcher runs.
 
 
 def launches(name, variables, *flags):
@@ -38,8 +47,8 @@ def launches(name, variables, *flags):
     for given, seen in map(json.loads, done.stderr.splitlines()):
         exported = {key: seen[key] for key in seen.keys() - environ.keys() - {"PWD", "_"}}
         if "-m" in given:
-            ranks = int(given[given.index("--nproc-per-node") + 1])
-            found.append(Launch(ranks, given[given.index("-m") + 2 :], exported))
+            ranks, module = int(given[given.index("--nproc-per-node") + 1]), given.index("-m") + 1
+            found.append(Launch(ranks, given[module + 1 :], exported, MAINS[given[module]]))
         else:
             found.append(Launch(None, given[1:], exported))
     return found
@@ -60,3 +69,23 @@ def run_recipe(name, variables, *flags):
                 kill_tree(script.pid)
     assert script.returncode == 0, log[-6000:]
     return log
+
+
+def run_forked(name, variables, *flags):
+    """The same launches on forked ranks. Under torchrun, imports are most of a small job's time."""
+    logs = []
+    for number, launch in enumerate(launches(name, variables | {"SMALL": 1}, *flags), 1):
+        with mock.patch.dict(os.environ, launch.exported):
+            outcome = run_ranks(launch.ranks, run_launcher, launch.flags, launch.main)
+        logs.append(f"Run {number}: \n{outcome.log}")
+    return "".join(logs)
+
+
+# torchrun starts its processes in one way on every release.
+each_runner = pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(run_forked, marks=pytest.mark.recipe, id="forked"),
+        pytest.param(run_recipe, marks=[pytest.mark.slow, pytest.mark.across], id="torchrun"),
+    ],
+)

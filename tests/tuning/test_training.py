@@ -21,7 +21,7 @@ from tests.hf.models import command, save_model, tensors
 from tests.support.layouts import CP2, INTERLEAVED, PP2, SP2
 from tests.support.mamba import random_model
 from tests.support.ranks import run_ranks
-from tests.support.recipes import run_recipe
+from tests.support.recipes import each_runner
 from tests.support.tokenizers import train_hf_tokenizer
 from tests.support.training import ROOT, losses, pretrain, run_launcher, torchrun, try_each, words
 from tests.tuning.data import alpaca_rows, prepared, write
@@ -243,15 +243,15 @@ def test_two_nodes_each_prepare_their_own_copy(flags, tmp_path):
     assert list(losses(nodes[1].stdout)) == [1, 2]
 
 
-@pytest.mark.recipe
-def test_the_recipe(model, tmp_path):
+@each_runner
+def test_the_recipe(run, model, tmp_path):
     sizes = {"num_hidden_layers": 10, "hidden_size": 64, "intermediate_size": 96}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False}
     source = save_model(tmp_path / "llama", "llama3", torch.bfloat16, **sizes, **heads)
     AutoTokenizer.from_pretrained(model).save_pretrained(source)
     variables = {"DATA": write(tmp_path / "a.parquet", alpaca_rows()), "HF_DIR": source}
     more = words("--vocab-size 520 --padded-vocab-size 520 --save", tmp_path / "ckpt")
-    log = run_recipe("llama3-lora.sh", variables | {"WORK_DIR": tmp_path}, more)
+    log = run("llama3-lora.sh", variables | {"WORK_DIR": tmp_path}, more)
     assert list(losses(log)) == list(range(1, 16))
     assert "<|end_header_id|>\n\n⟦" in log and "the validation split is empty" in log
     assert command("export-hf", tmp_path / "ckpt", tmp_path / "adapter", "--adapter") == 0
