@@ -80,15 +80,16 @@ def test_smollm2_learns_a_sentence_and_generates_it(smol, tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def test_two_nodes_that_share_nothing(published, tmp_path):
+def test_two_nodes_that_share_nothing(published, data_flags, tmp_path):
     nodes = [tmp_path / "a", tmp_path / "b"]
     for node in nodes:
         shutil.copytree(published("llama3"), node / "model")
-    flags = f"{RUN} {NO_TEXT} --mock-data --pipeline-model-parallel-size 2 --no-shared-storage"
+    data = " ".join(map(str, data_flags))
+    flags = f"{RUN} {data} --pipeline-model-parallel-size 2 --no-shared-storage"
     flags += " --enable-hf2mg-convert --load model --mg-save-dir cache"
     done = torchrun(1, "-m mindspeed_adapter.pretrain_gpt", flags, folders=nodes)
     assert [node.returncode for node in done] == [0, 0], done[0].stdout[-3000:]
-    alone = pretrain(1, RUN, NO_TEXT, "--mock-data --hf-model", published("llama3"))
+    alone = pretrain(1, RUN, data, "--hf-model", published("llama3"))
     assert losses(done[1].stdout) == pytest.approx(losses(alone), abs=1e-5)
     for node in nodes:
         assert command("export-hf", node / "cache", node / "out") == 0

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.features import FEATURES
+from mindspeed_adapter.features import features
+from mindspeed_adapter.patches.order import turn
 from tests.support import moe
 from tests.support.layouts import SP2
 from tests.support.ranks import run_ranks
@@ -73,9 +74,9 @@ def configure(flags, twice=False):
     args = parse_args()
     args.world_size = 4
     args.micro_batch_size = 1
-    for each in FEATURES if twice else ():
-        for translate in each.translators:
-            translate(args)
+    translators = sorted((x for each in features() for x in each.translators), key=turn)
+    for translate in translators if twice else ():
+        translate(args)
     return core_transformer_config_from_args(validate_args(args))
 
 
