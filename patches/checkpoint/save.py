@@ -36,6 +36,8 @@ def take_over_async_save(args: Namespace) -> None:
     is_ours = args.ckpt_format == "torch_dist" and not (is_upstreams or args.logits_save_dir)
     if vars(args).setdefault("saves_in_background", args.async_save and is_ours):
         args.async_save = args.use_persistent_ckpt_worker = False
+    if not args.async_save:  # A load would ask for that package's reader too.
+        args.ckpt_assume_constant_structure = False
 
 
 @feature.check
