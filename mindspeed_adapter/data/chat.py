@@ -5,23 +5,33 @@ between the header and the end token that the template showed for a known conver
 """
 
 import copy
-import json
 import re
 from contextlib import suppress
-from functools import partial
 from itertools import pairwise
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from jinja2 import TemplateError
 
+from mindspeed_adapter.data import rendering
 from mindspeed_adapter.data.prompts import PROMPT_TYPES
 from mindspeed_adapter.errors import AdapterError
 
 # A Unicode non-character. Inside a delimiter that a sample typed, it keeps that from matching.
 BREAK = "\ufdd0"
 SYSTEM, ASK, ANSWER, AGAIN, LAST, RESULT = (f"probe{n}text" for n in range(6))
+
+HIDDEN = "\ufdd1"  # Another. It hides a marker from the template, and is then removed.
+MARKER = re.compile(f"<{HIDDEN}?/?think>")
+EARLIER_REASONING = "earlier answers' reasoning, which --enable-thinking true keeps"
+
+
+class Encoded(NamedTuple):
+    ids: numpy.ndarray
+    trained: numpy.ndarray
+    delimiters: int  # How many the sample typed.
+    left_out: list[str]  # What the template does not show.
 
 
 class Chat:
@@ -33,12 +43,13 @@ class Chat:
                 f"the tokenizer has no chat template. Pass --prompt-type, one of "
                 f"{', '.join(PROMPT_TYPES)}, or use the instruction-tuned model's tokenizer."
             )
-        self.tokenizer, self.template = tokenizer, PROMPT_TYPES.get(prompt_type or "")
-        self.options = {} if thinking is None else {"enable_thinking": thinking}
+        self.tokenizer, self.thinking = tokenizer, thinking
+        self.options: dict[str, Any] = {"chat_template": PROMPT_TYPES.get(prompt_type or "")}
+        self.options |= {} if thinking is None else {"enable_thinking": thinking}
         self.added = _any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._breaking: Any = None
         try:
-            self._probe(trains_thinking=bool(thinking))
+            self._probe()
         except (TemplateError, ValueError, TypeError) as error:
             name = (
                 f"--prompt-type {prompt_type}" if prompt_type else "the tokenizer's chat template"
@@ -46,20 +57,10 @@ class Chat:
             raise AdapterError(f"{name} cannot be used: {error}") from error
 
     def _render(self, messages: list, tools: Any = None, prompts: bool = False) -> str:
-        render = partial(
-            self.tokenizer.apply_chat_template,
-            tools=tools,
-            chat_template=self.template,
-            add_generation_prompt=prompts,
-            tokenize=False,
-            **self.options,
-        )
-        try:
-            return render(messages)
-        except TypeError:  # DeepSeek's templates take a call's arguments as JSON text.
-            return render([_with_text_arguments(message) for message in messages])
+        options = self.options | {"add_generation_prompt": prompts}
+        return rendering.render(self.tokenizer, messages, tools, **options)
 
-    def _probe(self, trains_thinking: bool) -> None:
+    def _probe(self) -> None:
         roles = ("user", "assistant") * 2
         turns = [_turn(*pair) for pair in zip(roles, (ASK, ANSWER, AGAIN, LAST), strict=True)]
         text, closed = self._render(turns), _after(self._render(turns[:1]), ASK)
@@ -74,10 +75,13 @@ class Chat:
                 f"and it renders {text!r}. Use a --prompt-type, or a template that does."
             )
         headers = {header, *self._header_after_tool(turns, header)}
-        self.header, self.end = _any_of(headers), _any_of(end[0] for end in ends if end)
+        tokens = list(dict.fromkeys(end[0] for end in ends[::-1] if end))
+        self.end_ids: list[int] = self.tokenizer.convert_tokens_to_ids(tokens)
+        self.header, self.end = _any_of(headers), _any_of(tokens)
         # What the template itself puts after the header, such as an empty pair of think markers.
         inserted = {lead.removeprefix(common) for lead in leads} - {""}
-        self.inserted = _any_of(() if trains_thinking else inserted)
+        self.inserted = _any_of(inserted)
+        self.prompted = _any_of({opened.removeprefix(common)} - {""})  # The model never writes it.
 
         with suppress(TemplateError):  # Some have no system role.
             text += self._render([_turn("system", SYSTEM), *turns])
@@ -98,38 +102,37 @@ class Chat:
             return [] if usual in lead else self.added.findall(lead)[-1:]
         return []
 
-    def encode(self, messages: list[dict], tools: Any) -> tuple[numpy.ndarray, numpy.ndarray, int]:
-        """Returns the ids, whether each is trained, and how many delimiters the sample typed."""
+    def encode(self, messages: list[dict], tools: Any) -> Encoded:
         messages, tools = self._escaped(messages), self._escaped(tools)
-        try:
-            text = self._render(messages, tools)
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses it: {error}") from error
-        text.encode()  # JSON can spell half a surrogate pair, on which tokenizers fail obscurely.
         answers = [message for message in messages if message["role"] == "assistant"]
-        spans = self._spans(text)
-        if len(spans) != len(answers):
-            raise ValueError(
-                f"the chat template shows {len(spans)} of its {len(answers)} answers. Check that "
-                "each follows a question or a tool's result."
-            )
+        text, spans = self._render_answers(messages, tools, answers)
+        # Templates drop the reasoning of earlier turns on purpose.
+        dropped = [
+            answer
+            for answer, (start, stop) in zip(answers[:-1], spans, strict=False)
+            if not rendering.is_shown(_parts(answer)[0], text[start:stop])
+        ]
+        if dropped and self.thinking:
+            while dropped:
+                _hide_reasoning(dropped.pop())
+            text, spans = self._render_answers(messages, tools, answers)
         for answer, (start, stop) in zip(answers, spans, strict=True):
-            _require_names(answer.get("tool_calls"), text[start:stop])
-            # Templates drop the reasoning of earlier turns on purpose.
-            parts = re.split("</?think>", answer["content"])
-            parts = [answer.get("reasoning_content", ""), *parts]
-            _require_texts(parts if answer is answers[-1] else parts[-1:], text[start:stop])
-        _require_names(tools, text)
-        _require_texts([m["content"] for m in messages if m["role"] == "system"], text)
+            rendering.require_names(answer.get("tool_calls"), text[start:stop])
+            parts = [answer.get("reasoning_content", ""), *MARKER.split(answer["content"])]
+            rendering.require_texts(
+                parts if answer is answers[-1] else parts[-1:], text[start:stop]
+            )
+        left_out = [EARLIER_REASONING for answer in dropped if answer.get("weight", 1)]
+        names = {str(message["name"]) for message in messages if "name" in message}
+        left_out += ["a turn's 'name'"] * any(name not in text for name in names)
         spans = [s for s, answer in zip(spans, answers, strict=True) if answer.get("weight", 1)]
-
         ids, ends = (self._tokenize if self.tokenizer.is_fast else self._tokenize_pieces)(
             text, spans
         )
         trained = numpy.zeros(len(ids), bool)
         for span in spans:  # The tokens that end inside it.
             trained[slice(*numpy.searchsorted(ends, span, "right"))] = True
-        return numpy.array(ids, numpy.int32), trained, text.count(BREAK)
+        return Encoded(numpy.array(ids, numpy.int32), trained, text.count(BREAK), left_out)
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -138,14 +141,25 @@ class Chat:
             return {self._escaped(key): self._escaped(each) for key, each in value.items()}
         return [self._escaped(each) for each in value] if isinstance(value, list) else value
 
-    def _spans(self, text: str) -> list[tuple[int, int]]:
-        spans, at = [], 0
+    def _render_answers(self, messages: list, tools: Any, answers: list) -> tuple[str, list]:
+        """The text, and the span of each answer in it."""
+        text = rendering.render_checked(self.tokenizer, messages, tools, **self.options)
+        text, found, at = text.replace(HIDDEN, ""), [], 0
         while (header := self.header.search(text, at)) and (
             end := self.end.search(text, header.end())
         ):
-            inserted = self.inserted.match(text, header.end(), end.start())
-            spans.append(((inserted or header).end(), at := end.end()))
-        return spans
+            found.append((header.end(), at := end.end()))
+        if len(found) != len(answers):
+            raise ValueError(
+                f"the chat template shows {len(found)} of its {len(answers)} answers. Check that "
+                "each follows a question or a tool's result."
+            )
+        spans = []
+        for answer, (start, stop) in zip(answers, found, strict=True):
+            is_own = self.thinking or "</think>" in answer["content"]
+            lead = (self.prompted if is_own else self.inserted).match(text, start, stop)
+            spans.append((lead.end() if lead else start, stop))
+        return text, spans
 
     def _tokenize(self, text: str, spans: list) -> tuple[list[int], Any]:
         """The ids, and where each token ends in the text."""
@@ -185,30 +199,17 @@ def _dropping_breaks(backend: Any) -> Any:
     return backend
 
 
-def _require_names(tools: Any, text: str) -> None:
-    for tool in tools or ():
-        name = (tool.get("function") or tool).get("name") if isinstance(tool, dict) else None
-        if name and str(name) not in text:
-            raise ValueError(
-                f"the chat template leaves out the tool {name!r}. Use a template that has tools."
-            )
+def _parts(answer: dict[str, Any]) -> tuple[str, str]:
+    """Its reasoning, and the rest."""
+    thought, marker, rest = answer["content"].rpartition("</think>")
+    thought = answer.get("reasoning_content") or thought.rpartition("<think>")[2]
+    return thought.strip("\n"), rest.lstrip("\n") if marker else rest
 
 
-def _require_texts(parts: list[str], text: str) -> None:
-    shown = "".join(text.split())  # Templates trim and indent.
-    for part in parts:
-        if "".join(str(part).split()) not in shown:
-            raise ValueError(
-                f"the chat template leaves out {part!r:.60}. Put that text where the template "
-                "shows it, or choose a --prompt-type, which keeps <think> in an answer's content."
-            )
-
-
-def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
-    message = copy.deepcopy(message)
-    for function in (call["function"] for call in message.get("tool_calls", ())):
-        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    return message
+def _hide_reasoning(answer: dict[str, Any]) -> None:
+    thought, rest = _parts(answer)
+    answer.pop("reasoning_content", None)
+    answer["content"] = f"<{HIDDEN}think>\n{thought}\n<{HIDDEN}/think>\n\n{rest}"
 
 
 def _turn(role: str, content: str) -> dict[str, Any]:

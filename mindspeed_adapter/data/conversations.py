@@ -1,192 +1,188 @@
-"""Rows in the Alpaca, ShareGPT and OpenAI styles, as lists of messages."""
+"""Rows in the Alpaca, ShareGPT and OpenAI styles, as lists of messages.
+
+Each column is used, refused, or entered in `unused`.
+"""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from mindspeed_adapter.data import turns
 from mindspeed_adapter.data.rows import Row
+from mindspeed_adapter.data.turns import Message, as_list, as_text, is_empty
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import logger
 
 TEXT_HANDLER = "GeneralPretrainHandler"
 ALPACA, SHAREGPT = "AlpacaStyleInstructionHandler", "SharegptStyleInstructionHandler"
 OPENAI = "OpenAIInstructionHandler"
-# What `--map-keys` can set, and each one's default. The first ones are required.
-TURNS = {"system": "system", "tools": "tools"}
-KEYS: dict[str, dict[str, str]] = {
+# What `--map-keys` can set, and the columns that each reads by default.
+SETTING = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+KEYS: dict[str, dict[str, tuple[str, ...]]] = {
     ALPACA: {
-        "prompt": "instruction",
-        "response": "output",
-        "query": "input",
-        "history": "history",
-        "system": "system",
+        "prompt": ("instruction",),
+        "response": ("output",),
+        "query": ("input", "context"),
+        "history": ("history",),
+        **SETTING,
     },
-    SHAREGPT: {"messages": "conversations", **TURNS},
-    OPENAI: {"messages": "messages", **TURNS},
+    SHAREGPT: {"messages": ("conversations",), **SETTING},
+    OPENAI: {"messages": ("messages",), **SETTING},
 }
 REQUIRED = ("prompt", "response", "messages")
 HANDLERS = (*KEYS, TEXT_HANDLER)
-# ShareGPT's names for the roles, under the tag that renames each.
-TAGS = {
-    "user_tag": ("human", "user"),
-    "assistant_tag": ("gpt", "assistant"),
-    "system_tag": ("system", "system"),
-    "observation_tag": ("observation", "tool"),
-    "function_tag": ("function_call", "function_call"),
+
+# Columns that change what a row means, and cannot be followed.
+REFUSED_PROMPTS = {
+    **dict.fromkeys(turns.MEDIA, turns.NO_MEDIA),
+    **dict.fromkeys(
+        ("enable_thinking", "chat_template_kwargs"), "--enable-thinking holds for all rows."
+    ),
 }
-PASSED_ON = ("name", "tool_call_id", "reasoning_content", "weight")
+PAIRS = ("chosen", "rejected", "rejected_response", "rejected_messages")
+REFUSED = REFUSED_PROMPTS | dict.fromkeys(
+    PAIRS,
+    "There is no training on preference pairs. To tune on the chosen answers, make them the "
+    "output or the last turn.",
+)
+VERDICTS = {"label": ("false",), "kto_tag": ("false", "0")}
+ANSWERS = ("response", "output", "completion", "answer")
 
 
 @dataclass
 class Conversation:
     place: str
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[Any] | None = None
 
 
 def choose_handler(first: Row, keys: dict[str, Any]) -> str:
     """The handler that the first row's columns suit. `keys` is `--map-keys`."""
     for handler, defaults in KEYS.items():
-        needed = [keys.get(key, name) for key, name in defaults.items() if key in REQUIRED]
-        if all(_column(first.values, name) for name in needed):
+        needed = [keys.get(key, names[0]) for key, names in defaults.items() if key in REQUIRED]
+        if all(find_column(first.values, name) for name in needed):
             return handler
-    if not keys and _column(first.values, "text"):
+    if not keys and find_column(first.values, "text"):
         return TEXT_HANDLER
+    pairs = f" {REFUSED['chosen']}" if find_column(first.values, "chosen") else ""
     raise AdapterError(
         f"{first.place}: no column 'text'; found {list(first.values)}. Instructions need "
         "'instruction' and 'output', 'conversations', or 'messages'. A header must be the first "
         "line. Name other columns with --json-keys for text, or for instructions with --map-keys, "
-        """such as '{"prompt": "question", "response": "answer"}'."""
+        f"""such as '{{"prompt": "question", "response": "answer"}}'.{pairs}"""
     )
 
 
 def conversations(
-    rows: Iterable[Row], handler: str, given: dict[str, Any], is_named: bool, note: Callable
+    rows: Iterable[Row], handler: str, given: dict[str, Any], unused: set[str]
 ) -> Iterator[Conversation]:
-    """`given` is `--map-keys`. `is_named` tells that the user chose the handler."""
+    """`given` is `--map-keys`. A null in it leaves a key's columns, or a column, unused."""
     known = {*KEYS[handler], *(["tags"] if handler != ALPACA else ())}
-    if unknown := given.keys() - known:
+    if unknown := {key for key in given.keys() - known if given[key] is not None}:
         raise AdapterError(f"--map-keys has {sorted(unknown)}. {handler} takes {sorted(known)}.")
-    names = {key: given.get(key, default) for key, default in KEYS[handler].items()}
-    # As in MindSpeed-LLM, whose scripts name the handler.
-    unread = {"history", "system"} - given.keys() if is_named and handler == ALPACA else set()
-    unseen = {names[key] for key in given.keys() & names.keys() if names[key]}
+    tags = given.get("tags") or {}
+    if unknown := tags.keys() - set(turns.TAGS):
+        raise AdapterError(f"--map-keys has the tags {sorted(unknown)}. Use {list(turns.TAGS)}.")
+    names = {key: (given[key],) if key in given else x for key, x in KEYS[handler].items()}
+    unseen = {given[key] for key in given.keys() & names.keys() if given[key]}
+    ignored = {key.casefold() for key in given.keys() - known}
+    if "chosen" in given.values():
+        ignored.update(PAIRS)
     found: dict[str, None] = {}
-    noted = set()
     for row in rows:
-        cells = {}
-        for key, name in names.items():
-            column = _column(row.values, name)
-            if column is None and key in REQUIRED:
-                raise _no_column(row.place, name, row.values)
-            unseen.discard(column and name)
-            cells[key] = row.values[column] if column else None
-        for key in unread:
-            if cells.pop(key) and key not in noted:
-                noted.add(key)
-                logger.warning(
-                    f"""the column {key} is not read. --map-keys '{{"{key}": "{key}"}}' reads it."""
-                )
-        found |= dict.fromkeys(row.values) if unseen else {}
+        if unseen:
+            unseen = {name for name in unseen if not find_column(row.values, name)}
+            found |= dict.fromkeys(row.values)
+        rest = dict(row.values)
+        # A column that the user has named is not another key's default as well.
+        order = sorted(names, key=lambda key: key not in given)
+        cells = {key: pop_cells(rest, names[key]) for key in order}
+        for key in (key for key in REQUIRED if key in cells and not cells[key]):
+            raise _no_column(row.place, names[key][0], row.values)
+        name_unused({x: rest.pop(x) for x in [*rest] if x.strip().casefold() in ignored}, unused)
         try:
-            turns = _alpaca(cells) if handler == ALPACA else _turns(cells, given.get("tags") or {})
-            has_system = turns and turns[0]["role"] == "system"
-            if not has_system and (system := _text(cells.get("system"))).strip():
-                turns.insert(0, {"role": "system", "content": system})
-            yield Conversation(row.place, turns, _list(cells.get("tools"), "tools") or None)
+            yield _conversation(row.place, cells, rest, tags, unused)
         except ValueError as error:
             raise AdapterError(f"{row.place}: {error}") from error
     if unseen:
         raise _no_column("--map-keys", min(unseen), found)
 
 
-def _no_column(place: str, name: Any, found: Iterable[str]) -> AdapterError:
-    return AdapterError(f"{place}: no column {name!r}; found {list(found)}. Set it in --map-keys.")
+def _conversation(
+    place: str, cells: dict[str, list], rest: dict[str, Any], tags: dict, unused: set[str]
+) -> Conversation:
+    is_alpaca = "prompt" in cells
+    messages = _alpaca(cells) if is_alpaca else turns.read_turns(cells["messages"][0], tags, unused)
+    plain = {name.strip().casefold(): value for name, value in rest.items()}
+    is_open = bool(messages) and messages[-1]["role"] != "assistant"
+    refused = REFUSED | dict.fromkeys(ANSWERS * is_open, "It must be the conversation's last turn.")
+    for name, words in VERDICTS.items():
+        if str(plain.get(name)).strip().lower() in words:
+            refused[name] = "It marks a bad answer, which would be trained. Remove such rows."
+    for name, reason in refusals(plain, refused):
+        escape = json.dumps({name: None})
+        raise ValueError(f"the column {name}: {reason} --map-keys '{escape}' leaves it unused.")
+    if turns.pop_weight(plain) == 0:
+        messages = [message | {"weight": 0} for message in messages]
+    name_unused({name: x for name, x in rest.items() if name.strip().casefold() in plain}, unused)
+    return with_setting(place, messages, cells, unused)
 
 
-def _column(values: dict[str, Any], name: str | None) -> str | None:
+def with_setting(
+    place: str, messages: list[Message], cells: dict[str, list], unused: set[str]
+) -> Conversation:
+    """`cells` has those of `SETTING`."""
+    if system := _joined(cells["system"]):
+        if not messages or messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        elif messages[0]["content"] != system:
+            unused.add("the system column, beside a system turn")
+    tools = [tool for cell in cells["tools"] for tool in turns.read_tools(cell) or ()]
+    return Conversation(place, messages, tools or None)
+
+
+def refusals(values: dict[str, Any], refused: dict[str, str]) -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if (reason := refused.get(name.strip().casefold())) and not is_empty(value):
+            yield name, reason
+
+
+def name_unused(values: dict[str, Any], unused: set[str]) -> None:
+    unused.update(f"the column {name!r}" for name in values if name)
+
+
+def unused_report(unused: set[str]) -> str:
+    names = sorted(unused)
+    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return f"Not used: {', '.join(names[:20])}{more}." if names else ""
+
+
+def find_column(values: dict[str, Any], name: str | None) -> str | None:
     """Headers are typed by hand, so `Output` serves for `output`."""
     if not name or name in values:
         return name or None
     return next((c for c in values if c.strip().casefold() == name.casefold()), None)
 
 
-def _text(value: Any) -> str:
-    if value is None or type(value) is int:
-        return "" if value is None else str(value)
-    if isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
-        return "".join(_text(part["text"]) for part in value)  # OpenAI's parts.
-    if not isinstance(value, str):
-        # 1.10 and 1.1 are one number, so what was typed is lost.
-        raise ValueError(f"expected text, not {type(value).__name__} {value!r:.60}. Quote it.")
-    return value
+def pop_cells(values: dict[str, Any], names: Iterable[str | None]) -> list:
+    return [values.pop(column) for name in names if (column := find_column(values, name))]
 
 
-def _decoded(value: Any, what: str) -> Any:
-    """A table's cell holds structure as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.strip() else value
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{what} is not valid JSON ({error.msg}): {value!r:.60}") from error
+def _no_column(place: str, name: Any, found: Iterable[str]) -> AdapterError:
+    return AdapterError(f"{place}: no column {name!r}; found {list(found)}. Set it in --map-keys.")
 
 
-def _list(value: Any, what: str) -> list:
-    value = _decoded(value, what)
-    if isinstance(value, list) or value is None or not str(value).strip():
-        return value if isinstance(value, list) else []
-    raise ValueError(f"{what} must be a list, not {value!r:.60}")
+def _joined(cells: list) -> str:
+    return "\n".join(text for text in map(as_text, cells) if text.strip())
 
 
-def _alpaca(cells: dict[str, Any]) -> list[dict[str, Any]]:
-    pairs = list(_list(cells.get("history"), "history"))
+def _alpaca(cells: dict[str, list]) -> list[Message]:
+    pairs = [pair for cell in cells["history"] for pair in as_list(cell, "history")]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("history must be a list of [question, answer] pairs.")
-    question = "\n".join(t for key in ("prompt", "query") if (t := _text(cells[key])).strip())
-    if not question or not _text(cells["response"]).strip():
-        return []
+    last = _joined(cells["prompt"] + cells["query"]), _joined(cells["response"])
     return [
-        {"role": role, "content": _text(text)}
-        for pair in (*pairs, (question, cells["response"]))
+        {"role": role, "content": as_text(text)}
+        for pair in ((*pairs, last) if all(last) else ())
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-
-
-def _turns(cells: dict[str, Any], tags: dict[str, str]) -> list[dict[str, Any]]:
-    roles = {role: role for _, role in TAGS.values()}
-    roles |= {tags.get(tag, usual): role for tag, (usual, role) in TAGS.items()}
-    messages = []
-    for number, turn in enumerate(_list(cells["messages"], "the conversation"), start=1):
-        if not isinstance(turn, dict):
-            raise ValueError(f"turn {number} must be an object, not {turn!r:.60}")
-        who, what = ("from", "value") if turn.get("from") else ("role", "content")
-        who, what = tags.get("role_tag", who), tags.get("content_tag", what)
-        if str(turn.get(who)) not in roles or not (what in turn or turn.get("tool_calls")):
-            raise ValueError(
-                f"turn {number} needs {who!r}, one of {sorted(roles)}, and {what!r}. It is "
-                f"{turn!r:.80}. Other names go in the tags of --map-keys."
-            )
-        message = {key: turn[key] for key in PASSED_ON if turn.get(key) is not None}
-        role, calls = roles[turn[who]], _list(turn.get("tool_calls"), "tool_calls")
-        if role == "function_call":
-            calls = _decoded(turn[what], f"turn {number}")
-            message |= {"role": "assistant", "content": ""}
-        else:
-            message |= {"role": role, "content": _text(turn.get(what))}
-        if calls:
-            message["tool_calls"] = [_call(x) for x in (calls if type(calls) is list else [calls])]
-        messages.append(message)
-    return messages
-
-
-def _call(call: Any) -> dict[str, Any]:
-    """Chat templates take a call's arguments as an object, where OpenAI's files have JSON text."""
-    function = call.get("function") or call if isinstance(call, dict) else {}
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError(f"a tool call needs a name: {call!r:.60}")
-    arguments = _decoded(function.get("arguments"), "a tool call's arguments") or {}
-    named = {"id": call["id"]} if call.get("id") else {}
-    return named | {
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }

@@ -4,20 +4,20 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import TextIO
 
+from mindspeed_adapter.data.limits import ROW_LENGTH, TOO_LONG
 from mindspeed_adapter.errors import AdapterError
 
 DELIMITERS = ",\t;|"
 
 
 def csv_rows(
-    text: TextIO, name: str, columns: Sequence[str], delimiters: str, quoted: bool
+    lines: Iterator[str], name: str, columns: Sequence[str], delimiters: str, quoted: bool
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each row's place and fields, split at whichever of `delimiters` the header uses."""
-    csv.field_size_limit(2**31 - 1)  # The default, 128 KiB, is less than a book.
+    csv.field_size_limit(ROW_LENGTH)  # The default, 128 KiB, is less than a book.
     above = 0
-    for first in text:
+    for first in lines:
         if re.fullmatch(r"sep=.\n", first):  # Excel's way to declare the delimiter.
             delimiters = first[4]
         elif first.strip(f' \n"{delimiters}'):
@@ -27,8 +27,14 @@ def csv_rows(
         return
 
     delimiter = max(delimiters, key=lambda candidate: _fit(first, candidate, columns))
+    spanned: list[str] = []  # The lines of the row that is being read.
+
+    def remembered(line: str) -> str:
+        spanned.append(line)
+        return line
+
     reader = csv.reader(
-        chain([first], text),
+        map(remembered, chain([first], lines)),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         # Leading spaces belong to the text, unless the header is typed as `id, text`.
@@ -40,7 +46,11 @@ def csv_rows(
         header = _column_names(next(reader), columns)
         _check_header(header, columns, place)
         place = f"{name}, line {above + reader.line_num + 1}"
+        spanned.clear()
         for fields in reader:
+            if delimiters[0] == delimiter == "\t":
+                _check_one_row(spanned, len(header), place)
+            spanned.clear()
             if any(field.strip() for field in fields):
                 if len(fields) < len(header) or any(fields[len(header) :]):
                     raise AdapterError(
@@ -50,10 +60,22 @@ def csv_rows(
                 yield place, dict(zip(header, fields, strict=False))
             place = f"{name}, line {above + reader.line_num + 1}"
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise AdapterError(f"{place}: {TOO_LONG}") from error
         raise AdapterError(
             f"{place}: broken quoting ({error}). Close the quote and double those inside it, or "
             "pass --no-quoting if quotes in this file are ordinary text."
         ) from error
+
+
+def _check_one_row(lines: list[str], width: int, place: str) -> None:
+    """Most programs write TSV with no quoting, and then a quote may open by chance."""
+    filled = [line for line in lines if line.strip()]
+    if len(filled) > 1 and all(line.count("\t") == width - 1 for line in filled):
+        raise AdapterError(
+            f"{place}: a quote joins {len(filled)} lines, each of which could be a row. If they "
+            "are rows, pass --no-quoting. If they are one, pass --input-format csv alone."
+        )
 
 
 def _fit(header: str, delimiter: str, columns: Sequence[str]) -> tuple[int, int]:

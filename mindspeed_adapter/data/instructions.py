@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from mindspeed_adapter.data.chat import Chat
+from mindspeed_adapter.data.chat import EARLIER_REASONING, Chat, Encoded
 from mindspeed_adapter.data.conversations import Conversation
 from mindspeed_adapter.data.output import atomic_builders
 from mindspeed_adapter.data.workers import ordered_map
@@ -30,22 +30,29 @@ class Summary:
     empty: int = 0
     too_long: int = 0
     delimiters: int = 0
+    thoughts: int = 0
     tokens: int = 0
     trained: int = 0
     example: str = ""
 
     def __str__(self) -> str:
+        thoughts = f" {self.thoughts:,} answers lose their reasoning." * bool(self.thoughts)
         return (
             f"{self.kept:,} samples kept, of which {self.truncated:,} truncated; "
             f"{self.empty + self.too_long:,} dropped ({self.empty:,} with no question or answer, "
             f"{self.too_long:,} whose answer starts past --seq-length). {self.tokens:,} tokens, "
             f"{self.trained:,} trained. {self.delimiters:,} turn delimiters typed in samples stay "
-            f"text.\nThe first sample, with what is trained in ⟦ ⟧:\n{self.example}"
+            f"text.{thoughts}\nThe first sample, with what is trained in ⟦ ⟧:\n{self.example}"
         )
 
 
 def write_instruction_data(
-    samples: Iterable[Conversation], chat: Chat, prefix: str, length: int | None, workers: int
+    samples: Iterable[Conversation],
+    chat: Chat,
+    prefix: str,
+    length: int | None,
+    workers: int,
+    unused: set[str],
 ) -> Summary:
     """Labels are the ids, unshifted, with `IGNORED` where a token is not trained."""
     summary = Summary()
@@ -53,7 +60,9 @@ def write_instruction_data(
         atomic_builders(prefixes(prefix), numpy.int32) as builders,
         closing(ordered_map(partial(_encode, chat), samples, workers)) as encoded,
     ):
-        for ids, trained, delimiters in encoded:
+        for ids, trained, delimiters, left_out in encoded:
+            unused.update(left_out)
+            summary.thoughts += left_out.count(EARLIER_REASONING)
             if not trained[1:length].any():
                 summary.too_long += bool(trained.any())
                 summary.empty += not trained.any()
@@ -85,13 +94,13 @@ def marked(tokenizer: Any, ids: numpy.ndarray, trained: numpy.ndarray) -> str:
     return text
 
 
-def _encode(chat: Chat, sample: Conversation) -> tuple[numpy.ndarray, numpy.ndarray, int]:
+def _encode(chat: Chat, sample: Conversation) -> Encoded:
     messages = list(sample.messages)
     while messages and not _is_answer(messages[-1]):  # Nothing after the last answer is trained.
         messages.pop()
     questions = [message["content"].strip() for message in messages if message["role"] == "user"]
     if not questions or not all(questions):
-        return numpy.empty(0, numpy.int32), numpy.empty(0, bool), 0
+        return Encoded(numpy.empty(0, numpy.int32), numpy.empty(0, bool), 0, [])
     messages = [m if _is_answer(m) else m | {"weight": 0} for m in messages]
     try:
         return chat.encode(messages, sample.tools)
@@ -101,5 +110,5 @@ def _encode(chat: Chat, sample: Conversation) -> tuple[numpy.ndarray, numpy.ndar
 
 def _is_answer(message: dict[str, Any]) -> bool:
     return message["role"] == "assistant" and (
-        message["content"].strip() or "tool_calls" in message
+        message["content"].strip() or bool(message.keys() & {"tool_calls", "reasoning_content"})
     )

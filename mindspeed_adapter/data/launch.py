@@ -4,9 +4,10 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator
 
+from mindspeed_adapter.data.indexed import damage
 from mindspeed_adapter.data.instructions import prefixes
 from mindspeed_adapter.data.preparation import Preparation
-from mindspeed_adapter.data.record import check_prepared
+from mindspeed_adapter.data.record import check_prepared, prepared_flags
 from mindspeed_adapter.messages import logger
 
 PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
@@ -44,6 +45,10 @@ def find_data(args: Namespace) -> None:
     if not args.is_instruction_dataset:
         return
     args.has_text_too = is_text
+    for prefix in _not_raw(args):  # An export prompts as the data was prepared.
+        for name, value in prepared_flags(prefix).items():
+            if name in ("prompt_type", "enable_thinking") and getattr(args, name) is None:
+                setattr(args, name, value)
     args.pack |= args.neat_pack
     if args.neat_pack or args.reset_attention_mask:
         args.dataloader_inter_document_masking = True
@@ -60,6 +65,8 @@ def check_instructions(args: Namespace) -> Iterator[str]:
                 f"The data path {path} is no raw file or folder, and {missing[0]} does not exist. "
                 "Name raw data, or the prefix before _packed_, with no weights."
             )
+        else:
+            yield from filter(None, map(damage, prefixes(path)))
 
 
 def _not_raw(args: Namespace) -> list[str]:

@@ -1,6 +1,5 @@
 """Indexed datasets that appear whole or not at all."""
 
-import shutil
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
@@ -40,9 +39,6 @@ def atomic_builders(prefixes: Sequence[str], dtype: type) -> Iterator[list[Any]]
             for path in (folder / each.name for each in paths):
                 if path.is_dir():
                     raise IsADirectoryError(f"{path} is a folder")
-            for prefix in prefixes:
-                # Megatron keys its sample indices by path, not content, and would use them again.
-                shutil.rmtree(Path(prefix, "cache", "GPTDataset_indices"), ignore_errors=True)
             publish(paths, folder)
     except OSError as error:
         raise AdapterError(f"cannot write the dataset in {folder}: {error}") from error

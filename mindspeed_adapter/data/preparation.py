@@ -8,7 +8,13 @@ from typing import Any
 
 from mindspeed_adapter.data import instructions, record
 from mindspeed_adapter.data.chat import Chat
-from mindspeed_adapter.data.conversations import TEXT_HANDLER, choose_handler, conversations
+from mindspeed_adapter.data.conversations import (
+    TEXT_HANDLER,
+    choose_handler,
+    conversations,
+    name_unused,
+    unused_report,
+)
 from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.data.files import find_files
 from mindspeed_adapter.data.pretraining import write_pretraining_data
@@ -19,12 +25,16 @@ from mindspeed_adapter.data.tokenizer import HUGGING_FACE, load_tokenizer, unwra
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import flag_of, logger
 
+# It rises when the same instructions give other samples, so that they are prepared again.
+READING = 2
+
 
 class Preparation:
     """`args` has the flags of `RAW_FLAGS`, and the tokenizer's."""
 
     def __init__(self, source: str, prefix: str, args: Namespace) -> None:
         self.prefix, self.args = prefix, args
+        self.unused: set[str] = set()
         self.files, self.left_out = find_files(source, args.input_format)
         self.options = ReadOptions(args.encoding, args.delimiter, quoted=not args.no_quoting)
         self.columns = list(dict.fromkeys(args.json_keys))
@@ -55,7 +65,7 @@ class Preparation:
         with locked(path.with_name(f".{path.name}.lock")):
             made_from = record.fingerprint(
                 [f.path for f in self.files], tokenizer, self.args, length
-            )
+            ) | ({} if self.is_text else {"reading": READING})
             if not force and (report := record.report_if_current(path, made_from, self.outputs)):
                 return f"{self.prefix} is prepared already.\n{report}"
             report = self._write(tokenizer, length, log_interval)
@@ -69,13 +79,20 @@ class Preparation:
         write = self._write_text if self.is_text else self._write_instructions
         with progress_bar(self.files) as bar:
             rows = read_rows(self.files, columns, self.options, bar.update)
-            return write(
+            report = write(
                 logged(islice(rows, self.args.max_samples), log_interval), tokenizer, length
             )
+        return f"{unused_report(self.unused)}\n{report}".lstrip()
+
+    def _text_columns(self, row: Row) -> Row:
+        rest = dict(row.values)
+        wanted = {column: rest.pop(column) for column in self.columns}
+        name_unused(rest, self.unused)
+        return Row(row.place, wanted)
 
     def _write_text(self, rows: Iterable[Row], tokenizer: Any, length: int | None) -> str:
         summaries = write_pretraining_data(
-            rows,
+            map(self._text_columns, rows),
             tokenizer,
             self.prefix,
             self.columns,
@@ -92,10 +109,8 @@ class Preparation:
         if args.append_eod:
             logger.warning("--append-eod has no effect: each answer has the template's end token")
         chat = Chat(unwrapped(tokenizer), args.prompt_type, args.enable_thinking)
-        samples = conversations(
-            rows, self.handler, args.map_keys or {}, bool(args.handler_name), logger.warning
-        )
+        samples = conversations(rows, self.handler, args.map_keys or {}, self.unused)
         summary = instructions.write_instruction_data(
-            samples, chat, self.prefix, length, args.workers
+            samples, chat, self.prefix, length, args.workers, self.unused
         )
         return f"{self.prefix}_packed_*_document, by {self.handler}: {summary}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from mindspeed_adapter.data.long_texts import token_ids
 from mindspeed_adapter.data.output import atomic_builders
 from mindspeed_adapter.data.rows import Row
 from mindspeed_adapter.data.tokenizer import end_of_document
@@ -97,17 +98,17 @@ def _encode_row(
     documents = []
     for column in columns:
         try:
-            sequences = [ids for ids in map(tokenizer.tokenize, _texts(row.values[column])) if ids]
-            ids = [token for sequence in sequences for token in sequence]
-            if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+            texts = _texts(row.values[column])
+            sequences = [x for text in texts if len(x := token_ids(tokenizer.tokenize, text))]
+            ids = numpy.concatenate([*sequences, numpy.array(ending * bool(sequences), int)])
+            if sequences and not 0 <= ids.min() <= ids.max() < vocab_size:
                 raise ValueError(f"a token id is outside the vocabulary of {vocab_size}")
         except ValueError as error:
             raise AdapterError(f"{row.place}, column {column!r}: {error}") from error
         lengths = [len(sequence) for sequence in sequences]
-        if ids:
+        if sequences:
             lengths[-1] += len(ending)
-            ids += ending
-        documents.append((numpy.array(ids, numpy.int32), lengths))
+        documents.append((ids.astype(numpy.int32), lengths))
     return documents
 
 

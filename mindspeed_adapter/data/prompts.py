@@ -78,6 +78,7 @@ QWEN = r"""
 {%- endif -%}
 {%- endfor -%}
 {{ "<|im_start|>assistant\n" if add_generation_prompt }}
+{{- "<think>\n\n</think>\n\n" if add_generation_prompt and thinks and enable_thinking is false }}
 """
 
 PROMPT_TYPES = {

@@ -68,6 +68,12 @@ def fingerprint(
     }
 
 
+def prepared_flags(prefix: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError):  # MindSpeed-LLM's has no record.
+        return json.loads(path_of(prefix).read_bytes())["made_from"]["flags"]
+    return {}
+
+
 def check_prepared(prefix: str, args: Namespace) -> None:
     """Instruction data that was prepared ahead must suit the run, as far as its record tells."""
     given = {x.name: x.dest for x in all_flags() if x.name in RAW_FLAGS and x.is_set(args)}

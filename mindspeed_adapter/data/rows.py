@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
+from mindspeed_adapter.data import limits
 from mindspeed_adapter.data.csv_rows import DELIMITERS, csv_rows
 from mindspeed_adapter.data.files import InputFile, is_gzip
 from mindspeed_adapter.data.json_rows import json_rows
@@ -67,20 +68,28 @@ def _parse(
     # Universal newlines apply inside quoted fields too, so that CRLF changes no token.
     encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding
     with io.TextIOWrapper(binary, encoding=encoding) as text:
+        lines = _lines(text, name)
         try:
             if file.format == "json":
-                yield from json_rows(text, name)
+                yield from json_rows(text, lines, name)
             elif file.format == "text":
-                yield from _text_rows(text, name)
+                yield from _text_rows(lines, name)
             else:
                 usual = "\t" if file.format == "tsv" else ","
                 delimiters = options.delimiter or usual + DELIMITERS
-                yield from csv_rows(text, name, columns, delimiters, options.quoted)
+                yield from csv_rows(lines, name, columns, delimiters, options.quoted)
         except UnicodeError as error:
             line = _line_of(error, binary)
             raise AdapterError(
                 f"{name}, line {line}: not {options.encoding} text. {ENCODING_REMEDY}"
             ) from error
+
+
+def _lines(text: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(limits.ROW_LENGTH + 1), ""), start=1):
+        if len(line) > limits.ROW_LENGTH:
+            raise AdapterError(f"{name}, line {number}: {limits.TOO_LONG}")
+        yield line
 
 
 def _line_of(error: UnicodeError, binary: IO[bytes]) -> int:
@@ -111,9 +120,10 @@ def _parquet_rows(
     # Without these two settings a whole row group, often the whole file, is read at once.
     table = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)
     _require(columns, table.schema_arrow.names, name)
+    unread = dict.fromkeys(table.schema_arrow.names)  # So that they can be named as unused.
     batches = table.iter_batches(256, columns=list(columns) or None, use_threads=False)
     for number, values in enumerate((row for b in batches for row in b.to_pylist()), start=1):
-        yield f"{name}, row {number}", {key: _without_nulls(x) for key, x in values.items()}
+        yield f"{name}, row {number}", unread | {k: _without_nulls(x) for k, x in values.items()}
 
 
 def _without_nulls(value: Any) -> Any:
@@ -126,6 +136,10 @@ def _without_nulls(value: Any) -> Any:
 def _checked_row(place: str, values: Any, columns: Sequence[str]) -> Row:
     if not isinstance(values, dict):
         raise AdapterError(f'{place}: expected an object like {{"text": ...}}, not {values!r:.60}.')
+    try:
+        limits.check_value(values)
+    except ValueError as error:
+        raise AdapterError(f"{place}: {error}") from error
     _require(columns, values, place)
     return Row(place, values)
 

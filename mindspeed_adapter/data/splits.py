@@ -12,6 +12,7 @@ from megatron.core.datasets.utils import Split
 from megatron.training import get_args
 from megatron.training.utils import get_blend_and_blend_per_split
 
+from mindspeed_adapter.data.indexed import damage
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import log_rank_0
 
@@ -37,7 +38,9 @@ def _prefix_problem(prefix: str) -> str | None:
     if prefix.endswith((".bin", ".idx")):
         return f"The data path {prefix} must be a prefix. Pass {prefix[:-4]}."
     missing = [prefix + end for end in (".bin", ".idx") if not os.path.isfile(prefix + end)]
-    if not missing or os.path.exists(prefix):
+    if not missing:
+        return damage(prefix)
+    if os.path.exists(prefix):
         return None
     remedy = "Correct the path, or make it with `mindspeed-adapter preprocess`, on every node."
     if os.path.isfile(f"{prefix}_text_document.idx"):

@@ -133,15 +133,6 @@ def test_a_failed_rename_restores_the_earlier_output(preprocess, written, monkey
     assert written() == [[1, 2, 3]]
 
 
-def test_a_second_run_drops_the_old_sample_indices(preprocess, written, tmp_path):
-    assert preprocess(["1 2 3"], tokenizer=NUMBERS) == 0
-    cache = tmp_path / "out/data_text_document/cache/GPTDataset_indices"
-    cache.mkdir(parents=True)
-    assert preprocess(["4", "5"], tokenizer=NUMBERS) == 0
-    assert written() == [[4], [5]]
-    assert not cache.exists()
-
-
 def test_workers_read_only_a_little_ahead():
     source = iter(range(100_000))
     results = ordered_map(lambda number: number * 2, source, workers=2)

@@ -89,9 +89,11 @@ def test_another_encoding_is_refused_until_it_is_named(read, name, encoding):
         ("a.tsv", 'text\n"Hi," she said\n', {"quoted": False}, ['"Hi," she said']),
         ("a.txt", "a \t\n\ufeffb\0c\n", {}, ["a", "b\0c"]),
         ("a.jsonl", '{"text": "a", "score": NaN}\n\ufeff{"text": "b"}', {}, ["a", "b"]),
+        ("a.json", r'[{"text": "\ud83dx", "score": NaN}] [] [{"text": "b"}]', {}, ["\ud83dx", "b"]),
+        ("a.tsv", 'id\ttext\n1\t"a\n\tb"\n', {"format": "csv"}, ["a\n\tb"]),
         ("a.raw", "a\n", {"format": "text"}, ["a"]),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_awkward_files(read, name, content, options, expected):
     assert read(name, content, **options) == expected
@@ -104,7 +106,10 @@ def test_awkward_files(read, name, content, options, expected):
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"line 2: no column 'text'; found \['body'"),
         ("a.json", '[{"text": "a"}, {"text": "b"}, {"text": c}]', "row 3: not valid JSON"),
         ("a.json", '[{"text": "a"}, {"text": "b"', "row 2: not valid JSON"),
-        ("a.json", r'[{"text": "a"}, {"text": "\ude00"}]', "row 2: half of a surrogate"),
+        ("a.json", '[{"text": "a"}, {"text": "b", "text": "c"}]', "row 2: the key 'text' has two"),
+        ("a.json", '[{"text": "a"} {"text": "b"}]', "row 2: not valid JSON"),
+        ("a.json", '[{"text": "a"},]', "row 2: not valid JSON"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\tc"\n', "line 2: a quote joins 3 lines.*--no-quoting"),
         ("a.json", '["a"]', "row 1: expected an object"),
         ("a.csv", "id;body\n1;a\n", r"found \['id', 'body'\]"),
         ("a.csv", "text,text\na,b\n", "several columns"),
@@ -118,7 +123,7 @@ def test_awkward_files(read, name, content, options, expected):
         ("a.xlsx", "", "--input-format"),
         ("absent.txt", None, "no file found"),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_faults_are_named(read, name, content, message):
     with pytest.raises(AdapterError, match=message):

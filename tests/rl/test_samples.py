@@ -20,6 +20,7 @@ from mindspeed_adapter.rl.objective import KL, advantages
 from mindspeed_adapter.rl.prompts import read_prompts, take
 from mindspeed_adapter.rl.rewards import Response, Rewards
 from tests.support.python import write_files
+from tests.tuning.data import write
 
 EQUAL = [
     ("42", 42),
@@ -188,14 +189,34 @@ def test_text_and_messages_give_the_same_prompt(read, tmp_path):
         read(tmp_path / "a.parquet", apply_chat_template=False)
 
 
+def test_prompts_are_read_as_in_tuning(read, tmp_path, capsys):
+    parts = [{"from": "Human", "value": [{"type": "text", "text": "max 1 2"}]}]
+    rows = [{"PROMPT": parts, "Label": 0.5, "source": "s"}]
+    for name, label in (("a.csv", "0.5"), ("a.json", 0.5)):
+        (prompt,) = read(write(tmp_path / name, rows))
+        assert (prompt.tokens, prompt.label) == ([1, 4, 6, 7, 2], label)
+        assert "Not used: the column 'source'." in "".join(capsys.readouterr())
+    (prompt,) = read(write(tmp_path / "a.json", [{"prompt": "1", "system": "2", "label": 1}]))
+    assert prompt.text == "<system> 2 <user> 1 <assistant>"
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"input": "1", "label": 1}, "line 1: no column 'prompt'.*--input-key"),
         ({"prompt": "1"}, "--label-key"),
         ({"prompt": " ", "label": 1}, "a prompt is text"),
-        ({"prompt": [{"text": "1"}], "label": 1}, "a prompt is text"),
-        ({"prompt": [{"role": "User", "content": "1"}], "label": 1}, "a role among.*'User'"),
+        ({"prompt": [{"text": "1"}], "label": 1}, "turn 1 needs 'role'"),
+        ({"prompt": [{"role": "Usr", "content": "1"}], "label": 1}, "one of.*'Usr'"),
+        (
+            {"prompt": "[{'role': 'user'}]", "label": 1},
+            "line 1: the conversation is not valid JSON",
+        ),
+        ({"prompt": "1 \ud83d", "label": 1}, "line 1: .*surrogates"),
+        ({"prompt": "1", "label": 1, "images": ["a.png"]}, "line 1: the column images"),
+        ({"prompt": "1", "label": 1, "tools": [{"name": "add"}]}, "leaves out the tool 'add'"),
+        ({"prompt": "1", "label": " "}, "label must be text or a number"),
+        ({"prompt": "1", "label": float("nan")}, "label must be text or a number"),
         ({"prompt": [{"role": "user", "content": ""}], "label": 1}, "needs content"),
         ({"prompt": [{"role": "system", "content": None}], "label": 1}, "needs content"),
         ({"prompt": "1", "label": None}, "label must be text or a number"),

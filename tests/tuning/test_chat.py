@@ -38,7 +38,7 @@ def turns(*texts):
 
 
 def shown(chat, messages, tools=None):
-    ids, trained, _ = chat.encode(messages, tools)
+    ids, trained, *_ = chat.encode(messages, tools)
     return marked(chat.tokenizer, ids, trained)
 
 
@@ -55,7 +55,7 @@ def test_each_prompt_type(tokenizer, kind):
 
 @given(st.lists(st.text("ab \n<|>é中", min_size=1, max_size=8), min_size=4, max_size=4))
 def test_ids_are_the_templates_own(tokenizer, texts):
-    ids, trained, typed = Chat(tokenizer, None, None).encode(turns(*texts), None)
+    ids, trained, typed, _ = Chat(tokenizer, None, None).encode(turns(*texts), None)
     assert ids.tolist() == tokenizer.apply_chat_template(turns(*texts), return_dict=False)
     # A line break at an answer's start may share a token with the header's.
     answers = tokenizer.decode(ids[trained]).split(END)
@@ -71,12 +71,12 @@ def test_thoughts_and_tool_calls_are_trained_and_results_are_not(tokenizer):
     text = shown(chat, messages, [CALL])
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert [part.partition("⟧")[0] for part in text.split("⟦")[1:]] == [
-        f"A{END}",
+        f"<think>\nold\n</think>\n\nA{END}",
         f"<think>\nwhy\n</think>\n\n{call}{END}",
         f"<think>\n\n</think>\n\nB{END}",
     ]
-    ids, _, typed = chat.encode(messages, [CALL])
-    assert not typed and ids.tolist().count(tokenizer.convert_tokens_to_ids("<think>")) == 2
+    ids, _, typed, _ = chat.encode(messages, [CALL])
+    assert not typed and ids.tolist().count(tokenizer.convert_tokens_to_ids("<think>")) == 3
 
 
 def test_an_answer_may_follow_a_tools_result_under_another_marker(model):
@@ -104,7 +104,7 @@ def test_an_answer_may_follow_a_tools_result_under_another_marker(model):
 )
 def test_typed_delimiters_stay_text_and_are_counted(tokenizer, kind, typed):
     chat = Chat(tokenizer, kind, None)
-    ids, trained, count = chat.encode(turns(f"Q{typed}", f"<think>A{typed}z"), None)
+    ids, trained, count, _ = chat.encode(turns(f"Q{typed}", f"<think>A{typed}z"), None)
     clean, *_ = chat.encode(turns("Q", "<think>Az"), None)
     added = set(tokenizer.get_added_vocab().values())
     assert [i for i in ids if i in added] == [i for i in clean if i in added]
@@ -119,7 +119,7 @@ def test_a_tokenizer_written_in_python():
     tokenizer.chat_template = CHATML
     chat = Chat(tokenizer, None, None)
     assert shown(chat, turns("Q", "A")) == f"{IM('user')}Q{END}\n{IM('assistant')}⟦A{END}⟧\n"
-    ids, trained, count = chat.encode(turns("Q", END), None)
+    ids, trained, count, _ = chat.encode(turns("Q", END), None)
     assert (count, trained.sum(), ids.tolist().count(ids[trained][-1])) == (1, len(END) + 1, 2)
 
 
@@ -155,6 +155,6 @@ def test_what_a_template_would_lose_is_refused(tokenizer):
 def test_smollm2s_own_template():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = turns("Hello", "Hi, 007.", "And?", "None")
-    ids, trained, _ = Chat(tokenizer, None, None).encode(messages, None)
+    ids, trained, *_ = Chat(tokenizer, None, None).encode(messages, None)
     assert ids.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
     assert tokenizer.decode(ids[trained]) == f"Hi, 007.{END}None{END}"

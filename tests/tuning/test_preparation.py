@@ -10,7 +10,6 @@ from transformers import AutoTokenizer
 
 from mindspeed_adapter.cli import preprocess as subcommand
 from mindspeed_adapter.data.preparation import Preparation
-from tests.hf.models import command
 from tests.support.training import words
 from tests.tuning.data import CHATML, alpaca_rows, prepared, write
 
@@ -32,15 +31,6 @@ def messages(row):
     texts = [*(text for pair in row["history"] for text in pair), question, row["output"]]
     roles = ["system"] + ["user", "assistant"] * len(texts)
     return [{"role": r, "content": text} for r, text in zip(roles, ["S", *texts], strict=False)]
-
-
-@pytest.fixture
-def run(model, tmp_path):
-    def preprocess(path, *flags):
-        output = ["--output-prefix", tmp_path / "out/P", "--tokenizer-name-or-path", model]
-        return command("preprocess --input", path, output, *flags)
-
-    return preprocess
 
 
 SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
@@ -70,12 +60,12 @@ def test_every_style_and_format_gives_the_same_samples(run, model, tmp_path, sty
         assert tokenizer.decode([x for x in labels if x != -100]) == answers
 
 
-def test_a_named_handler_reads_history_only_when_mapped(run, tmp_path, capsys):
+def test_a_named_handler_reads_history_unless_it_is_left_out(run, tmp_path, capsys):
     path, named = write(tmp_path / "a.jsonl", ROWS), "--handler-name AlpacaStyleInstructionHandler"
-    assert run(path, named) == 0
-    assert "the column history is not read" in capsys.readouterr().err
+    assert run(path, named, ["--map-keys", '{"history": null}']) == 0
+    assert "Not used: the column 'history'." in capsys.readouterr().out
     bare = prepared(tmp_path / "out/P")
-    assert run(path) == 0
+    assert run(path, named) == 0
     whole = prepared(tmp_path / "out/P")
     renamed = [{"q" if key == "instruction" else key: x for key, x in row.items()} for row in ROWS]
     keys = json.dumps({"prompt": "q", "history": "history", "system": "system"})
