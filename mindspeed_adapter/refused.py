@@ -77,7 +77,11 @@ OF_MINDSPEED = {
 }
 EVERYWHERE = {
     "Megatron parses it, and ignores it. Remove the flag.": """
-        --apply-residual-connection-post-layernorm""",
+        --apply-residual-connection-post-layernorm --openai-gelu --onnx-safe --vocab-extra-ids
+        --dist-ckpt-save-pre-mcore-014""",
+    "Megatron ignores it, and trains at the full batch size. Use --step-batch-size-schedule.": """
+        --rampup-batch-size""",
+    "Megatron fails on it. Use --init-method-std.": "--init-method-xavier-uniform",
     "Megatron would exit with status 0. Remove the flag, and use --recompute-granularity.": """
         --checkpoint-activations""",
 }
@@ -86,7 +90,10 @@ WITHOUT_TE = {
         --defer-embedding-wgrad-compute --delay-wgrad-compute --experimental-attention-variant
         --log-max-attention-logit --mla-down-proj-fusion --moe-router-fusion --qk-clip
         --symmetric-ar-type --te-rng-tracker --use-grouped-gemm-for-dense-mlp
-        --use-te-activation-func --use-transformer-engine-op-fuser""",
+        --use-te-activation-func --use-transformer-engine-op-fuser --te-precision-config-file
+        --moe-mlp-glu-interleave-size --moe-shared-expert-glu-interleave-size
+        --moe-single-grouped-weight --moe-single-grouped-bias --moe-expert-rank-capacity-factor""",
+    f"{NEEDS_TE}, and use --moe-routing-trace-path.": "--save-tokens-per-expert-interval",
     f"{NEEDS_TE}, and use --swap-attention.": """
         --cpu-offloading-num-layers --fine-grained-activation-offloading""",
     f"{NEEDS_TE}, and use --bf16.": "--fp8-format=fp8 --fp4-format=fp4",

@@ -16,8 +16,11 @@ WRAPPERS = {
         skip_gpu_generation_checks""",
     "TransformerConfig.__post_init__": """choose_dispatcher drop_missing_fusions check_config
         set_fields""",
-    "GPTModel.__init__": "adapt_model one_rotary_table scale_frequencies",
-    "HybridModel.__init__": "adapt_model build_local_stack",
+    "GPTModel.__init__": """adapt_model read_before_norms one_rotary_table scale_frequencies
+        draw_whole_tensors""",
+    "HybridModel.__init__": "adapt_model draw_whole_tensors build_local_stack",
+    "GPTModel._preprocess": "read_cu_seqlens_again slice_padding_mask",
+    "GPTDataset.__getitem__": "keep_pad_tokens end_documents_at_eod",
     "MoELayer.__init__": "build_dispatcher recompute_layer",
     "Float16Module.__init__": "keep_router_buffers widen_half_products",
     "apply_rotary_pos_emb": "rotate_pack_at_once fused_rope",
@@ -25,8 +28,10 @@ WRAPPERS = {
     "DistributedOptimizer.__init__": "index_mixed_groups report_cuda_types",
     "load_parameter_state_from_dp_zero": "take_any_buffer_keys exchange_over_devices",
     "_get_param_data": "norm_of_offloaded_param norm_of_split_param",
+    "DistributedOptimizer.load_state_dict": "match_distributed_rates keep_step_in_groups",
+    "train_step": "seed_each_replica skip_listed_step",
     "save_checkpoint": "save_adapters save_atomically",
-    "load_checkpoint": "load_in_two_parts load_model_or_checkpoint load_whole_or_fail",
+    "load_checkpoint": "load_in_two_parts upcycle load_model_or_checkpoint load_whole_or_fail",
     "load_args_from_checkpoint": "restore_model_options name_the_damage multiply_once",
 }
 # Each may read what an earlier one has written.
@@ -35,9 +40,10 @@ TRANSLATORS = """
     translate_tokenizer imply_megatron_flags to_upstream_layout merge_profiler_flags
     follow_swiglu_switch follow_coc_synonyms extend_experts_over_tp follow_dispatch_synonyms
     translate_rope translate_window translate_experts follow_attention_backend find_data
-    allow_varying_lengths
+    allow_varying_lengths validate_one_at_a_time
     pack_instead_of_masking translate_for_family follow_compute_mode mark_our_checkpoints
-    translate_o2 swap_core_output take_over_async_save record_the_layers
+    translate_o2 swap_core_output take_over_async_save take_over_steps
+    record_the_layers
 """.split()  # noqa: SIM905
 
 

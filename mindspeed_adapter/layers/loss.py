@@ -6,14 +6,24 @@ from typing import Any
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from mindspeed_adapter.parallel.vocab_loss import cross_entropy, linear_cross_entropy
+from mindspeed_adapter.messages import script_flag
+from mindspeed_adapter.parallel.vocab_loss import cross_entropy, hide_padding, linear_cross_entropy
 from mindspeed_adapter.patching.swap import swapped
 
 
-def loss_from_logits(model: Any, labels: Tensor, logits: Tensor) -> Tensor:
+def real_tokens(rows: int) -> int | None:
+    """How many of a launch's vocabulary `rows` stand for tokens."""
+    return script_flag("unpadded_vocab_size") if rows == script_flag("padded_vocab_size") else None
+
+
+def loss_from_logits(upstream: Callable, model: Any, labels: Tensor, logits: Tensor) -> Any:
     """labels: [B, S]. logits: [S, B, V / TP], or [S, B, V] once gathered. Returns [B, S]."""
-    is_gathered = logits.shape[-1] == getattr(model, "vocab_size", None)
-    return cross_entropy(logits, labels.T, None if is_gathered else model.tp_group).T.contiguous()
+    rows = getattr(model, "vocab_size", 0)
+    group = None if logits.shape[-1] == rows else model.tp_group
+    hide_padding(logits, real_tokens(rows), group)
+    if not model.config.use_fused_cross_entropy:
+        return upstream()
+    return cross_entropy(logits, labels.T, group).T.contiguous()
 
 
 def loss_in_chunks(*, output_layer: Any, labels: Tensor, **given: Any) -> Tensor:
@@ -24,7 +34,9 @@ def loss_in_chunks(*, output_layer: Any, labels: Tensor, **given: Any) -> Tensor
             output_layer.config.loss_chunk_size,
             output_layer.config.output_logit_softcapping,
         )
-        return linear_cross_entropy(hidden, weight, labels.T, chunk, group, cap)
+        return linear_cross_entropy(
+            hidden, weight, labels.T, chunk, group, cap, real_tokens(output_layer.output_size)
+        )
 
     return through_output_layer(losses, output_layer=output_layer, **given).T.contiguous()
 

@@ -52,7 +52,9 @@ class MLASelfAttention(MultiLatentAttention):
             )
 
         def norm(spec: Any, size: int) -> Any:
-            return build_module(spec, config=config, hidden_size=size, eps=config.layernorm_epsilon)
+            return build_module(
+                spec, config=config, hidden_size=size, eps=config.latent_norm_epsilon
+            )
 
         if q_rank is None:
             self.linear_q_proj = to_heads(submodules.linear_q_proj, hidden, self.q_head_dim)

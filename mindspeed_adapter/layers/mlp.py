@@ -30,7 +30,9 @@ def mlp_forward(
         and config.activation_func_clamp_value is None
         and config.glu_linear_offset == 0
     )
-    if not is_fused and not config.recompute_activation_function:
+    # Megatron adds an expert's bias in place, which autograd refuses.
+    has_expert_bias = scale is not None and config.add_bias_linear
+    if not (is_fused or config.recompute_activation_function or has_expert_bias):
         return upstream()
 
     activate = _fused_swiglu if is_fused else partial(_upstream_activation, upstream, mlp)

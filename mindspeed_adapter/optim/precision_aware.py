@@ -18,6 +18,14 @@ from mindspeed_adapter.optim.remainders import ALIGNMENT, LARGEST_PIECE
 MAIN_PARAM = "master_param"
 
 
+def _round_in_turn(moment: Tensor, step: int) -> None:
+    """To bf16, up or down by a threshold that sweeps evenly from step to step.
+
+    Rounded to the nearest, a second moment could never fall by the 0.1% that beta2 may ask for.
+    """
+    moment.view(torch.int32).add_(step * 40503 % 2**16).bitwise_and_(-(2**16))  # 2^16 / phi.
+
+
 class PrecisionAwareAdam(FusedAdam):
     """Has what Megatron asks of Transformer Engine's Adam. Parameters are flat shards of weights.
 
@@ -126,6 +134,8 @@ class PrecisionAwareAdam(FusedAdam):
             self.runtime.current_stream().wait_event(arrived)
         values = [tensor.float() for tensor in near]
         self._apply(group, *([tensor] for tensor in values))
+        if near[3].dtype == torch.bfloat16:
+            _round_in_turn(values[3], group["step"])
         # No copy both casts and changes device, which would go through a hidden buffer.
         leaving = []
         for index in (0, 2, 3):

@@ -2,9 +2,11 @@
 
 Each rank holds an equal slice of the vocabulary. One all-gather of two numbers a token joins them.
 A label outside the vocabulary, such as -100, matches no logit: its loss is finite, and the caller
-masks it.
+masks it. With `tokens`, the columns from that number on only pad the vocabulary, and take no
+probability.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_adapter.ops.cross_entropy import slice_gradient, slice_loss, soft_cap
+
+NEVER = -3e4  # A logit that fp16 can hold. Infinity would make NaN of a slice that is all padding.
+
+
+def hide_padding(logits: Tensor, tokens: int | None, group: dist.ProcessGroup | None) -> Tensor:
+    """In place, and unseen by autograd: those columns' gradients come out as zero anyway."""
+    width = logits.shape[-1]
+    first = 0 if group is None else width * group.rank()
+    if tokens is not None and tokens < first + width:
+        logits.detach()[..., max(tokens - first, 0) :] = NEVER
+    return logits
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -31,6 +44,7 @@ def linear_cross_entropy(
     chunk: int,
     group: dist.ProcessGroup | None = None,
     softcap: float | None = None,
+    tokens: int | None = None,
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, labels)`, with logits for only `chunk` tokens at a time.
 
@@ -39,16 +53,20 @@ def linear_cross_entropy(
     """
     flat = hidden.reshape(-1, hidden.shape[-1])
     is_frozen = torch.is_grad_enabled() and hidden.requires_grad and not weight.requires_grad
-    inputs = (flat, weight, labels.reshape(-1), chunk, group)
+
+    def logits(hidden: Tensor, weight: Tensor) -> Tensor:
+        return hide_padding(soft_cap(hidden @ weight.T, softcap), tokens, group)
+
+    inputs = (flat, weight, labels.reshape(-1), chunk, group, logits)
     if is_frozen and not softcap:
         return _ThroughFrozen.apply(*inputs).view(labels.shape)
     return _FromHidden.apply(*inputs, softcap).view(labels.shape)
 
 
 def _localise(labels: Tensor, width: int, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
-    """Each label's nearest column in this rank's slice, and whether it is really there."""
+    """Each label's column in this rank's slice or else the first, and whether it is there."""
     shifted = labels - width * group.rank() if group is not None and group.rank() else labels
-    target = shifted.clamp(0, width - 1)
+    target = shifted * (shifted == shifted.clamp(0, width - 1))
     return target, target == shifted
 
 
@@ -87,15 +105,22 @@ class _FromLogits(torch.autograd.Function):
 class _FromHidden(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int, group: Any, cap: Any
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        chunk: int,
+        group: Any,
+        logits: Callable,
+        cap: Any,
     ) -> Tensor:
         target, is_here = _localise(labels, len(weight), group)
         chunks = zip(hidden.split(chunk), target.split(chunk), strict=True)
-        found = (slice_loss(soft_cap(h @ weight.T, cap), t) for h, t in chunks)
+        found = (slice_loss(logits(h, weight), t) for h, t in chunks)
         losses, picked = zip(*found, strict=True)
         loss, share = _join(torch.cat(losses), torch.cat(picked), is_here, group)
         ctx.save_for_backward(hidden, weight, target, is_here, share)
-        ctx.chunk, ctx.cap = chunk, cap
+        ctx.chunk, ctx.cap, ctx.logits = chunk, cap, logits
         return loss
 
     @staticmethod
@@ -107,16 +132,16 @@ class _FromHidden(torch.autograd.Function):
         total = torch.zeros_like(weight, dtype=grad.dtype) if ctx.needs_input_grad[1] else None
         columns = (hidden, grad_hidden, target, *_weights(grad, share, is_here))
         for h, grad_h, *rest in zip(*(column.split(ctx.chunk) for column in columns), strict=True):
-            grad_logits = slice_gradient(logits := soft_cap(h @ weight.T, ctx.cap), *rest)
+            grad_logits = slice_gradient(logits := ctx.logits(h, weight), *rest)
             if ctx.cap:
-                grad_logits.mul_(1 - logits.div_(ctx.cap).square_())
+                grad_logits.mul_(1 - logits.div_(ctx.cap).square_().clamp_(max=1))
             del logits
             grad_h.copy_(grad_logits @ weight)
             if total is not None and total.dtype == weight.dtype:
                 total.addmm_(grad_logits.T, h)
             elif total is not None:
                 total.add_(grad_logits.T @ h)
-        return grad_hidden, None if total is None else total.to(weight.dtype), *[None] * 4
+        return grad_hidden, None if total is None else total.to(weight.dtype), *[None] * 5
 
 
 class _ThroughFrozen(torch.autograd.Function):
@@ -127,12 +152,18 @@ class _ThroughFrozen(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk: int, group: Any
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        chunk: int,
+        group: Any,
+        make: Callable,
     ) -> Tensor:
         target, is_here = _localise(labels, len(weight), group)
         found = []
         for h, t in zip(hidden.split(chunk), target.split(chunk), strict=True):
-            loss, picked = slice_loss(logits := h @ weight.T, t)
+            loss, picked = slice_loss(logits := make(h, weight), t)
             ones = torch.ones_like(loss)
             found.append((loss, picked, slice_gradient(logits, t, ones, ones) @ weight))
         loss, picked, rows = map(torch.cat, zip(*found, strict=True))
@@ -142,8 +173,8 @@ class _ThroughFrozen(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, target, is_here, share = ctx.saved_tensors
         spread, pull = (each[:, None] for each in _weights(grad, share, is_here))
         grad_hidden = (rows * spread).addcmul_(weight[target], spread - pull)
-        return grad_hidden.to(rows.dtype), None, None, None, None
+        return grad_hidden.to(rows.dtype), *[None] * 5

@@ -34,20 +34,24 @@ class Batch:
         starts = list(accumulate((padded(len(s.tokens), cp) for s in samples), initial=0))
         multiple = ROWS * cp * args.tensor_model_parallel_size
         self.length = starts[-1] + -starts[-1] % multiple or multiple
-        tokens, positions, is_scored = torch.zeros(3, self.length, dtype=torch.int64)
+        tokens, positions, is_scored, is_real = torch.zeros(4, self.length, dtype=torch.int64)
         self.responses = []  # Where each sample's response is predicted: one token earlier.
         for sample, start in zip(samples, starts, strict=False):
             stop = start + len(sample.tokens)
             tokens[start:stop] = torch.tensor(sample.tokens)
+            is_real[start:stop] = 1
             positions[start:stop] = torch.arange(stop - start)
             self.responses.append(slice(start + sample.prompt_length - 1, stop - 1))
             is_scored[self.responses[-1]] = 1
         cu_seqlens = torch.tensor(sorted({*starts, self.length}), dtype=torch.int32)
         whole = torch.stack((tokens, positions, tokens.roll(-1), torch.arange(self.length)))
-        own = cp_shard(torch.cat((whole, is_scored[None])), 1, self.group, cu_seqlens)
+        own = cp_shard(
+            torch.cat((whole, is_scored[None], is_real[None])), 1, self.group, cu_seqlens
+        )
         own[4, 0] = 1  # A rank with no response token still takes part in the collectives.
         self.rows = own[4].nonzero()[:, 0].to(device)
         self.tokens, self.positions, self.labels, self.places = own[:4].to(device)
+        self.padding = (own[5:] == 0).to(device) if args.num_experts else None
         longest, cu_seqlens = int(cu_seqlens.diff().max()), cu_seqlens.to(device)
         self.documents = PackedSeqParams(
             "thd", cu_seqlens, cu_seqlens, max_seqlen_q=longest, max_seqlen_kv=longest
@@ -60,6 +64,7 @@ class Batch:
             self.positions[None],
             None,
             packed_seq_params=self.documents,
+            padding_mask=self.padding,
             output_processor=partial(through_output_layer, self._scores),
         )
 

@@ -16,6 +16,8 @@ def cp_shard_batch(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
     """This context-parallel rank's tokens. With `counts`, they enter the logged throughput."""
     size, length = batch["tokens"].shape
     batch = flatten_batch_for_packed_sequences(batch)
+    if "padding_mask" in batch:
+        batch["padding_mask"] = batch["padding_mask"].view_as(batch["tokens"])
     if counts and "cu_seqlens" in batch:
         update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
     elif counts and getattr(get_args(), "no_pad_to_seq_lengths", False):
@@ -30,7 +32,7 @@ def check_ids(sample: dict[str, torch.Tensor], rows: int) -> None:
     if largest >= rows:
         raise AdapterError(
             f"The data has the token id {largest}, and the vocabulary has {rows} rows. Train with "
-            "the tokenizer that prepared the data, and a --padded-vocab-size that covers it."
+            "the tokenizer that prepared the data, and a --vocab-size that covers it."
         )
 
 

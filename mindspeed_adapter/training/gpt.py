@@ -92,6 +92,7 @@ def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tens
         labels=batch.get("labels"),
         loss_mask=batch.get("loss_mask"),
         packed_seq_params=documents(batch),
+        **({"padding_mask": batch["padding_mask"]} if "padding_mask" in batch else {}),
     )
     return output, lambda losses: masked_loss(batch["loss_mask"], losses)
 

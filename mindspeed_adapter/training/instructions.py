@@ -2,21 +2,30 @@
 
 import math
 from argparse import Namespace
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy
+import torch
+from megatron.core import mpu
 from megatron.core.datasets.blended_megatron_dataset_config import (
     convert_split_vector_to_split_matrix,
     parse_and_normalize_split,
 )
 from megatron.core.datasets.utils import Split
+from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training import get_args
 
 from mindspeed_adapter.data.samples import Samples, Sequences
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.layers import router_statistics
+from mindspeed_adapter.layers.objective import summed
 from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.platforms.devices import default_device
 from mindspeed_adapter.training.batches import check_ids, cp_shard_batch
+
+COLUMNS = ("tokens", "labels", "loss_mask", "position_ids")
+_read_ahead: dict[int | None, deque] = defaultdict(deque)  # By virtual stage.
 
 
 def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list[Sequences | None]:
@@ -55,17 +64,37 @@ vars(build_datasets)["is_distributed"] = True
 
 
 def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, Any]:
-    args, sample = get_args(), next(samples)
-    check_ids(sample, args.padded_vocab_size)
-    used, offsets = int(sample.pop("length").max()), sample.pop("cu_seqlens")
+    args = get_args()
+    sample = _next_of_step(samples, vp_stage) if is_training else next(samples)
+    check_ids(sample, min(args.unpadded_vocab_size, args.padded_vocab_size))
+    lengths, offsets = sample["length"], sample["cu_seqlens"]
+    used = int(lengths.max())
     length = args.seq_length
     if args.no_pad_to_seq_lengths:
         length = min(length, used + -used % _multiple(args) or _multiple(args))
-    batch = {name: x[:, :length].contiguous() for name, x in sample.items()}
+    batch = {name: x[:, :length].contiguous() for name, x in sample.items() if name in COLUMNS}
+    if args.num_experts:
+        batch["padding_mask"] = torch.arange(length) >= lengths[:, None]
     if args.dataloader_inter_document_masking:
         batch["cu_seqlens"] = offsets[:, : length + 1].clamp(max=length)
     batch = {name: x.to(default_device(), non_blocking=True) for name, x in batch.items()}
     return cp_shard_batch(batch, counts=is_training and not vp_stage)
+
+
+def _next_of_step(samples: Any, vp_stage: int | None) -> dict[str, Any]:
+    """Routers weigh their losses by the whole step's counts, so its samples are read ahead."""
+    args, ahead = get_args(), _read_ahead[vp_stage]
+    if not (args.num_experts and args.calculate_per_token_loss):
+        return next(samples)
+    if not ahead:
+        ahead.extend(next(samples) for _ in range(get_num_microbatches()))
+        sums = [
+            sum(float(sample[name].sum()) for sample in ahead) for name in ("loss_mask", "length")
+        ]
+        counts = torch.tensor(sums).to(default_device(), non_blocking=True)
+        trained, real = summed(counts, mpu.get_data_parallel_group()).clamp(min=1)
+        router_statistics.trained_share = trained / real
+    return ahead.popleft()
 
 
 def _multiple(args: Namespace) -> int:

@@ -136,7 +136,7 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
         layout["cu_seqlens"] = ((size, args.seq_length + 1), torch.int32)
     if _reads(vp_stage):
         sample = next(samples)
-        check_ids(sample, args.padded_vocab_size)
+        check_ids(sample, min(args.unpadded_vocab_size, args.padded_vocab_size))
         batch = {name: sample[name].to(device, non_blocking=True) for name in layout}
     else:
         batch = {name: torch.empty(s, dtype=d, device=device) for name, (s, d) in layout.items()}

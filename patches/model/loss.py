@@ -63,7 +63,8 @@ def check_logits_are_not_needed(args: Any) -> Iterator[str]:
 @feature.wrap(
     "megatron.core.models.common.language_module.language_module:"
     "LanguageModule.compute_language_model_loss",
-    "Megatron's loss makes three all-reduces, and keeps an fp32 copy of the logits.",
+    "Megatron's loss makes three all-reduces, keeps an fp32 copy of the logits, and gives "
+    "probability to the rows that pad the vocabulary.",
     retire="The spec provider chooses the loss.",
 )
 def fused_loss(
@@ -71,10 +72,11 @@ def fused_loss(
 ) -> Any:
     from mindspeed_adapter.layers.loss import loss_from_logits
 
-    if not self.config.use_fused_cross_entropy:
-        return original()
-    losses = loss_from_logits(self, labels, logits)
-    return (losses, None) if return_argmax else losses  # Given None, the caller finds it.
+    losses = loss_from_logits(original, self, labels, logits)
+    is_ours = self.config.use_fused_cross_entropy
+    return (
+        (losses, None) if return_argmax and is_ours else losses
+    )  # Given None, the caller finds it.
 
 
 @feature.wrap("megatron.core.models.gpt.gpt_model:GPTModel._postprocess", CHUNKS, retire=PROCESSOR)

@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspeed_adapter.features import WITHOUT_TE, Feature
 from mindspeed_adapter.messages import dest_of, flag_of
+from mindspeed_adapter.models.config import LATENT_EPSILON
 
 feature = Feature("mla")
 
@@ -32,11 +33,27 @@ feature.toggle(
     status="alias",
 )
 
+feature.flag(
+    "--latent-norm-epsilon",
+    "Of MLA's two latent norms. As in transformers, `--norm-epsilon` does not reach them.",
+    config="model",
+    type=float,
+    default=LATENT_EPSILON,
+)
+feature.toggle(
+    "--mtp-before-final-norm",
+    "Each prediction layer reads the state before the final norm, as in MindSpeed-LLM. Loading a "
+    "checkpoint that MindSpeed-LLM trained sets it.",
+    config="model",
+)
+
 WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
 
 
 @feature.check
-def check_logits_are_kept_once(args: Namespace) -> Iterator[str]:
+def check_prediction(args: Namespace) -> Iterator[str]:
+    if args.mtp_before_final_norm and not args.mtp_num_layers:
+        yield "--mtp-before-final-norm would have no effect. Add --mtp-num-layers."
     if args.mtp_mem_efficient_logits and not args.use_fused_cross_entropy:
         yield "--mtp-mem-efficient-logits is the fused loss. Remove --no-use-fused-cross-entropy."
 
@@ -86,3 +103,15 @@ def one_rotary_table(original: Callable, self: Any) -> None:
 
     original()
     share_rotary(self)
+
+
+@feature.wrap(
+    "megatron.core.models.gpt.gpt_model:GPTModel.__init__",
+    "Its prediction layers read the state after the final norm, and MindSpeed-LLM's before it.",
+)
+def read_before_norms(original: Callable, self: Any) -> None:
+    from mindspeed_adapter.layers.prediction import predict_before_final_norms
+
+    original()
+    if self.config.mtp_before_final_norm:
+        predict_before_final_norms(self)

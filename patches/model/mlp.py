@@ -22,6 +22,8 @@ def follow_swiglu_switch(args: Namespace) -> None:
     args.use_fused_swiglu = args.bias_swiglu_fusion = (
         args.use_fused_swiglu and args.bias_swiglu_fusion
     )
+    if args.num_experts and not args.quick_geglu:  # That fusion cannot weigh an expert's output.
+        args.bias_gelu_fusion = False
 
 
 @feature.wrap(

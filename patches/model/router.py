@@ -167,19 +167,21 @@ def _check_groups(config: Any) -> Iterator[str]:
 
 @feature.wrap(
     "megatron.core.transformer.moe.router:TopKRouter.routing",
-    "Megatron can neither normalise a softmax's top k nor fix the choice of experts.",
-    retire="The router's top-k function is part of the spec.",
+    "Megatron can neither normalise a softmax's top k nor fix the choice of experts. Its "
+    "statistics depend on padding, and its capacity on a rank's share of the tokens.",
+    retire="The router's top-k function is part of the spec, and sees whole micro-batches.",
 )
-def change_routing(original: Callable, self: Any) -> Any:
+def change_routing(original: Callable, self: Any, padding_mask: Any) -> Any:
     from megatron.core.transformer.moe import router
 
     from mindspeed_adapter.layers.router import must_normalise, route
+    from mindspeed_adapter.layers.router_statistics import route_real_tokens
 
     if not self.config.fix_router and not must_normalise(self.config):
-        return original()
+        return route_real_tokens(original, self, padding_mask)
     changed = partial(route, router.topk_routing_with_score_function, self.config)
     with swapped(router, topk_routing_with_score_function=changed):
-        return original()
+        return route_real_tokens(original, self, padding_mask)
 
 
 @feature.wrap(

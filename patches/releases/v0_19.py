@@ -63,6 +63,19 @@ def split_at_unpadded_offsets(original: Callable, self: Any) -> Any:
 
 
 @feature.wrap(
+    "megatron.core.transformer.dot_product_attention:DotProductAttention.__init__",
+    "It does not mark attention sinks as split by head, so the norm leaves out other ranks' heads.",
+    retire=RETIRE,
+)
+def mark_sinks(original: Callable, self: Any) -> None:
+    from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+
+    original()
+    if self.config.softmax_type == "learnable":
+        set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+
+@feature.wrap(
     "megatron.training.datasets.sft_dataset:SFTDataset.__getitem__",
     "It pads conversations for context parallelism, which changes what fits in a sample.",
     retire=RETIRE,

@@ -1,10 +1,12 @@
 """Tokenizer flags, data files, empty splits, and nodes that share no storage."""
 
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.features import Feature
+from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("data", is_stock=True)
 
@@ -39,8 +41,27 @@ def translate_tokenizer(args: Namespace) -> None:
     translate_tokenizer_flags(args)
 
 
+@feature.translate
+def validate_one_at_a_time(args: Namespace) -> None:
+    """Megatron's full validation loads single samples, and counts each as an iteration."""
+    if args.full_validation:
+        names = ("tensor_model", "pipeline_model", "context")
+        replica = math.prod(getattr(args, f"{name}_parallel_size") for name in names)
+        args.eval_micro_batch_size = 1
+        args.eval_global_batch_size = args.world_size // max(replica, 1)
+
+
 @feature.check
 def check_full_validation(args: Namespace) -> Iterator[str]:
+    if args.multiple_validation_sets and not (args.full_validation or args.skip_train):
+        yield "--multiple-validation-sets needs --full-validation. Add it."
+    is_interleaved = (
+        args.num_layers_per_virtual_pipeline_stage or args.num_virtual_stages_per_pipeline_rank
+    )
+    if args.full_validation and is_interleaved:
+        yield (
+            "--full-validation runs one micro-batch, too few for virtual stages. Use --eval-iters."
+        )
     if args.full_validation and not args.multiple_validation_sets:
         yield (
             "Without --multiple-validation-sets, Megatron's --full-validation crashes at the first "
@@ -57,16 +78,44 @@ def check_data_files(args: Namespace) -> Iterator[str]:
 
 @feature.wrap(
     f"{BUILDER}.build",
-    "Only global rank 0 builds dataset indices, and other nodes cannot read its disk.",
-    retire="Megatron builds them once a node.",
+    "Only global rank 0 builds dataset indices, and other nodes cannot read its disk. A cached one "
+    "may be a pickle.",
+    retire="Megatron builds them once a node, and loads no pickle.",
 )
 def build_indices_on_each_node(original: Callable, self: Any) -> Any:
+    import numpy
+
+    from mindspeed_adapter.data.indexed import load_cached
     from mindspeed_adapter.data.nodes import first_on_node_acts_as_rank_0, has_shared_storage
 
-    if has_shared_storage():
-        return original()
-    with first_on_node_acts_as_rank_0(self.is_built_on_rank()):
-        return original()
+    with swapped(numpy, load=load_cached):
+        if has_shared_storage():
+            return original()
+        with first_on_node_acts_as_rank_0(self.is_built_on_rank()):
+            return original()
+
+
+@feature.wrap(
+    "megatron.core.datasets.gpt_dataset:GPTDataset._build_document_sample_shuffle_indices",
+    "It would take the cached indices of other data that once had the same path.",
+    retire="Megatron keys its cache by content.",
+)
+def key_cache_by_content(original: Callable, self: Any) -> Any:
+    from mindspeed_adapter.data.indexed import key_by_content
+
+    key_by_content(self)
+    return original()
+
+
+@feature.replace(
+    "megatron.training.datasets.data_samplers:MegatronFullValidationSampler.__iter__",
+    "A data-parallel rank that runs out of samples starts again, so some count twice.",
+    retire="Megatron pads with masked samples.",
+)
+def validate_each_once(self: Any) -> Iterator[list[int | None]]:
+    rank, total = self.data_parallel_rank, self.total_samples
+    places = range(rank, total + rank, self.data_parallel_size)
+    return ([place if place < total else None] for place in places)  # None is a masked sample.
 
 
 @feature.wrap(

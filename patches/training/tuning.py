@@ -35,6 +35,11 @@ feature.flag(
     type=positive,
     default=8,
 )
+feature.toggle(
+    "--no-calculate-per-token-loss",
+    "In tuning, weigh micro-batches equally, as MindSpeed-LLM does, and not by their trained "
+    "tokens.",
+)
 feature.toggle("--no-shuffle", "Train on instruction samples in their order.")
 feature.toggle(
     "--padded-samples",
@@ -49,6 +54,8 @@ def find_data(args: Namespace) -> None:
     from mindspeed_adapter.data import launch
 
     launch.find_data(args)
+    if args.is_instruction_dataset and not args.no_calculate_per_token_loss:
+        args.calculate_per_token_loss = True
 
 
 @feature.translate
@@ -64,6 +71,10 @@ def allow_varying_lengths(args: Namespace) -> None:
 def check_flags(args: Namespace) -> Iterator[str]:
     if args.stage not in (None, "sft"):
         yield f"--stage {args.stage} is not supported. Only sft is."
+    if args.calculate_per_token_loss and args.no_calculate_per_token_loss:
+        yield "--calculate-per-token-loss and its --no- form are both given. Keep one."
+    if args.calculate_per_token_loss and args.ddp_average_in_collective:
+        yield "--ddp-average-in-collective cannot take the mean over a step's tokens. Remove it."
     if not args.is_instruction_dataset:
         for dest in FOR_INSTRUCTIONS:
             if getattr(args, dest):
@@ -76,8 +87,6 @@ def check_flags(args: Namespace) -> Iterator[str]:
         yield "Instruction data is named by --data-path, or --train-data-path and its kin."
     if args.chat_template:
         yield "An export would lose --chat-template. Put it in the tokenizer's chat_template.jinja."
-    if args.no_pad_to_seq_lengths and args.moe_pad_expert_input_to_capacity:
-        yield "--moe-pad-expert-input-to-capacity needs one length. Remove --no-pad-to-seq-lengths."
     if args.multiple_validation_sets or args.eod_mask_loss:
         yield "--multiple-validation-sets and --eod-mask-loss are for pretraining text."
 

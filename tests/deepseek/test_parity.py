@@ -73,3 +73,8 @@ def test_a_gradient_summed_twice_is_seen():
     found = errors(deepseek.reference(experts=False), 2, TP2, prepare=sum_the_query_norm_again)
     assert found["gradient"][0] > 0.9
     assert "q_layernorm" in found["gradient"][1]
+
+
+def test_prediction_before_the_final_norms():
+    expected = deepseek.reference(depths=2, before_norms=True)
+    parity.assert_parity(expected, 2, PP2, FULL)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.optim.precision_aware import _round_in_turn
 from tests.optim.launches import assert_same, late_side_stream, state_of, train_in_turn
 from tests.optim.test_reuse_step import build, step
 from tests.support.ranks import RankFailed, run_ranks
@@ -75,6 +76,7 @@ def half_moments():
         for seed in range(2):
             assert step(*twins[0], seed) == step(*twins[1], seed)
             for state in twins[0][1].optimizer.state.values():
+                _round_in_turn(state["exp_avg_sq"], seed + 1)
                 for moment in state.values():
                     moment.copy_(moment.bfloat16())
             assert_twins(*twins)
@@ -87,6 +89,18 @@ def half_moments():
         assert_twins(saved, loaded)
         for state in loaded[1].optimizer.state.values():
             assert state["exp_avg"].dtype == state["exp_avg_sq"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("target", [0.0, 3.0])
+def test_a_bf16_second_moment_follows_a_slow_decay(target):
+    exact = rounded = torch.linspace(1, 2, 64).bfloat16().float()
+    for number in range(1, 2001):
+        exact, rounded = (0.999 * x + 0.001 * target for x in (exact, rounded))
+        _round_in_turn(rounded, number)
+        assert torch.equal(rounded, rounded.bfloat16().float())
+    # Each value wanders by a few of bf16's steps of 0.8%. Rounded to the nearest, none would move.
+    assert (rounded / exact).mean().item() == pytest.approx(1, abs=0.01)
+    assert (rounded / exact).std() < 0.03
 
 
 def refusals():

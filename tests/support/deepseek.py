@@ -70,12 +70,14 @@ def ahead(x, steps):
 class Trainer:
     """`logged` holds each micro-batch's extra losses, under their names in Megatron's log."""
 
-    def __init__(self, model, balancing, depths):
-        self.model, self.balancing = model, balancing
+    def __init__(self, model, balancing, depths, before_norms):
+        self.model, self.balancing, self.before_norms = model, balancing, before_norms
         layers = torch.nn.ModuleList(prediction_layer(model.config) for _ in range(depths))
         model.mtp = torch.nn.ModuleDict({"layers": layers})
         self.logits, self.counts, self.logged = {}, defaultdict(int), defaultdict(list)
-        model.model.norm.register_forward_hook(lambda *call: vars(self).update(hidden=call[2]))
+        model.model.norm.register_forward_hook(
+            lambda *call: vars(self).update(hidden=call[1][0] if before_norms else call[2])
+        )
         for module in model.modules():
             if isinstance(module, modeling.DeepseekV3TopkRouter):
                 module.register_forward_hook(self.watch)
@@ -113,9 +115,11 @@ class Trainer:
         for steps, depth in enumerate(depths, 1):
             embedded = body.embed_tokens(ahead(batch["tokens"], steps))
             hidden = depth.eh_proj(torch.cat((depth.enorm(embedded), depth.hnorm(hidden)), -1))
-            hidden = depth.final_layernorm(depth.layer(hidden, future, position_embeddings=rotary))
+            hidden = depth.layer(hidden, future, position_embeddings=rotary)
+            normed = depth.final_layernorm(hidden)
+            hidden = hidden if self.before_norms else normed
             labels, mask = (ahead(batch[name], steps) for name in ("labels", "loss_mask"))
-            losses = F.cross_entropy(self.model.lm_head(hidden).mT, labels, reduction="none")
+            losses = F.cross_entropy(self.model.lm_head(normed).mT, labels, reduction="none")
             mean = (losses * mask).sum() / mask.sum()
             self.logged[f"mtp_{steps} loss"].append(mean.item())
             total = total + MTP_FACTOR / len(depths) * mean
@@ -123,7 +127,7 @@ class Trainer:
 
 
 @functools.cache
-def trained(q_rank=Q_RANK, yarn=True, experts=True, balancing=None, depths=0):
+def trained(q_rank=Q_RANK, yarn=True, experts=True, balancing=None, depths=0, before_norms=False):
     """The `parity.Reference`, and `Trainer.logged`."""
     config = DeepseekV3Config(
         num_hidden_layers=LAYERS,
@@ -159,7 +163,8 @@ def trained(q_rank=Q_RANK, yarn=True, experts=True, balancing=None, depths=0):
         flags.append(f"--moe-aux-loss-coeff {AUX}")
     if depths:
         flags.append(f"--mtp-num-layers {depths} --mtp-loss-scaling-factor {MTP_FACTOR}")
-    trainer = Trainer(DeepseekV3ForCausalLM(config), balancing, depths)
+    trainer = Trainer(DeepseekV3ForCausalLM(config), balancing, depths, before_norms)
+    flags += ["--mtp-before-final-norm"] * before_norms
     hooks = (trainer.extra_loss, trainer.update_biases)
     expected = parity.reference(trainer.model, to_megatron, " ".join(flags), LENGTH, *hooks)
     return expected, trainer.logged

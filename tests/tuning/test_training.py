@@ -43,7 +43,7 @@ def tune(ranks, *flags):
     return run_ranks(ranks, run_launcher, words(*flags), MAIN).log
 
 
-def their_curve(model, rows):
+def their_curve(model, rows, by_token=True):
     """Two steps in transformers. A row is the samples of one sequence, each run by itself."""
     model = AutoModelForCausalLM.from_pretrained(model)
     optimizer, curve = torch.optim.Adam(model.parameters(), 0.01, eps=1e-5), {}
@@ -58,7 +58,8 @@ def their_curve(model, rows):
     for step in (1, 2):
         batches = [summed(rows[at] + rows[at + 1]) for at in (4 * step - 4, 4 * step - 2)]
         curve[step] = (sum(total for total, _ in batches) / sum(n for _, n in batches)).item()
-        (sum(total / max(count, 1) for total, count in batches) / 2).backward()
+        tokens = sum(count for _, count in batches)
+        sum(x / (tokens if by_token else 2 * max(count, 1)) for x, count in batches).backward()
         optimizer.step()
         optimizer.zero_grad()
     return pytest.approx(curve, abs=2e-5)
@@ -76,6 +77,13 @@ def test_each_sample_is_a_sequence(flags, model, tmp_path, ranks, layout):
     log = tune(ranks, flags, layout)
     assert log.count("40 samples kept") == 1 and "⟦" in log
     assert losses(log) == their_curve(model, [[sample] for sample in prepared(tmp_path / "P")])
+
+
+def test_micro_batches_may_weigh_equally(flags, model, tmp_path):
+    log = tune(1, flags, "--no-calculate-per-token-loss")
+    rows = [[sample] for sample in prepared(tmp_path / "P")]
+    assert losses(log) == their_curve(model, rows, by_token=False)
+    assert losses(log) != their_curve(model, rows)
 
 
 def packs(samples):
@@ -188,7 +196,8 @@ def test_bad_flags_are_named_before_any_data_is_prepared(flags, corpus, tmp_path
         "--lora-fusion": "--lora-fusion would have no effect",
         "--full-validation": "crashes at the first evaluation",
         "--chat-template x": "An export would lose",
-        "--no-pad-to-seq-lengths --moe-pad-expert-input-to-capacity": "needs one length",
+        "--calculate-per-token-loss --no-calculate-per-token-loss": "Keep one",
+        "--ddp-average-in-collective": "the mean over a step",
         "--eod-mask-loss": "for pretraining text",
     }
     common = words(flags, "--stage sft")
