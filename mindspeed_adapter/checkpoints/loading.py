@@ -20,6 +20,7 @@ from mindspeed_adapter.checkpoints.names import chunk_keys
 from mindspeed_adapter.checkpoints.pickles import load_rank_file, reading_safely
 from mindspeed_adapter.checkpoints.ranks import raise_on_all_ranks
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.layers.prediction import predict_before_final_norms
 from mindspeed_adapter.parallel.stages import drop_noop_layers
 from mindspeed_adapter.patching.swap import swapped
 
@@ -121,6 +122,15 @@ def _read_and_check(
         state.pop("args", None)  # A converter's own arguments, not those of a training run.
     if "args" in state:
         saved_model.compare(args, vars(state["args"]), resumes)
+        if _predicts_as_mindspeed(vars(state["args"])) and not args.mtp_before_final_norm:
+            args.mtp_before_final_norm = bool(args.mtp_num_layers)
+            for chunk in model:
+                predict_before_final_norms(chunk)
     if resumes and not args.no_load_rng:
         resume.fit_random_state(state)
     return result
+
+
+def _predicts_as_mindspeed(saved: dict[str, Any]) -> bool:
+    is_theirs = "rope_scaling_mscale" in saved and saved["consumed_train_samples"]
+    return bool(saved.get("mtp_num_layers") and (is_theirs or saved.get("mtp_before_final_norm")))

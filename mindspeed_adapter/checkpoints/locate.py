@@ -5,20 +5,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch.distributed as dist
 from megatron.training import checkpointing
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader, Metadata
 
 from mindspeed_adapter.checkpoints import folder as folders
+from mindspeed_adapter.checkpoints.earlier_runs import check_fresh_start
+from mindspeed_adapter.checkpoints.integrity import verify_archive, verify_shards
 from mindspeed_adapter.checkpoints.legacy import extended
+from mindspeed_adapter.checkpoints.names import is_optimizer
 from mindspeed_adapter.checkpoints.pickles import reading_safely, require_whole
 from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.checkpoints.transfer import fetch
-from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
+from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node, node_name
 from mindspeed_adapter.errors import AdapterError
 
 RESTORE = "Restore it, or load another iteration with --ckpt-step."
 UNSHARED = "If the nodes do not share this folder, pass --no-shared-storage."
+OPTIONAL = {"finetune": False, "exit_on_missing_checkpoint": False}
+_verified: set[tuple] = set()
 
 
 @dataclass
@@ -35,7 +42,11 @@ class Located:
 def locate(args: Namespace, load: str | None) -> Located | None:
     """The checkpoint that Megatron will load, whole and the same on all ranks. A collective."""
     root, tracked = Path(load or ""), _agreed_iteration(Path(load)) if load else None
+    is_elsewhere = args.ckpt_step or args.non_persistent_ckpt_type
     if tracked is None and args.pretrained_checkpoint:
+        with raise_on_all_ranks():
+            if load and not is_elsewhere:
+                check_fresh_start(Namespace(**vars(args) | OPTIONAL), root)
         root = Path(args.pretrained_checkpoint)
         tracked = _agreed_iteration(root)
     iteration = args.ckpt_step or tracked
@@ -46,7 +57,12 @@ def locate(args: Namespace, load: str | None) -> Located | None:
             root, tracked, iteration = other, newest, newest
     if iteration is None:
         with raise_on_all_ranks():
-            _check_fresh_start(args, root)
+            if args.pretrained_checkpoint:
+                check_fresh_start(Namespace(**vars(args) | {"load": str(root), "save": None}), root)
+            elif load:
+                check_fresh_start(args, root)
+            elif (args.finetune or args.exit_on_missing_checkpoint) and not args.hf_model:
+                raise AdapterError("There is no checkpoint to start from. Pass --load.")
         return None
 
     folder = folders.recovered_folder(root, iteration)
@@ -60,7 +76,7 @@ def locate(args: Namespace, load: str | None) -> Located | None:
     if found.format == "torch":
         _check_rank_files(found, names, args)
     elif found.format == "torch_dist":
-        _check_shards(found)
+        _check_shards(found, args)
     if not has_shared_storage():
         is_first = is_first_on_node()
         with raise_on_all_ranks():
@@ -112,26 +128,6 @@ def _agreed_iteration(root: Path) -> int | None:
     return max((iteration for iteration in seen if iteration is not None), default=None)
 
 
-def _check_fresh_start(args: Namespace, root: Path) -> None:
-    """No checkpoint is how a first launch looks, unless the flags show that one was meant."""
-    if (root / ".metadata").exists() or any(root.glob("mp_rank_*")):
-        raise AdapterError(f"{root} is one iteration of a checkpoint. Pass the folder above it.")
-    is_required = args.finetune or args.exit_on_missing_checkpoint
-    start, is_meant = "random weights", is_required or args.pretrained_checkpoint
-    if getattr(args, "hf_model", None):
-        if not args.load:
-            return
-        # The command that resumes loads from where it saves.
-        start, is_meant = args.hf_model, is_required and not folders.is_same(root, args.save)
-    if is_meant or any(root.glob("*.safetensors")):
-        required = ", or remove --exit-on-missing-checkpoint" * args.exit_on_missing_checkpoint
-        raise AdapterError(
-            f"There is no checkpoint in {root} (it has no {folders.TRACKER}), so training would "
-            f"start from {start}. Correct the path, or pass a Hugging Face model as --hf-model"
-            f"{required}."
-        )
-
-
 def _format(names: set[str], args: Namespace) -> str | None:
     if args.ckpt_format not in ("torch", "torch_dist"):
         return None
@@ -168,15 +164,34 @@ def _check_rank_files(found: Located, names: set[str], args: Namespace) -> None:
         fetch(found.folder, lambda name: found.folder / name == own or folders.is_common(name))
     with raise_on_all_ranks():
         require_whole(own)
+        if _is_new(own):
+            verify_archive(own)
 
 
-def _check_shards(found: Located) -> None:
+def _check_shards(found: Located, args: Namespace) -> None:
     if not has_shared_storage():
         fetch(found.folder, lambda name: True)
     is_first = is_first_on_node()
     with raise_on_all_ranks():
         if is_first:
             require_whole_shards(found.folder, is_shared=has_shared_storage())
+    skips = args.finetune or args.no_load_optim
+    # The ranks that read one copy of the files share it out.
+    nodes = gather("" if has_shared_storage() else node_name())
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    share = slice(nodes[:rank].count(nodes[rank]), None, nodes.count(nodes[rank]))
+    with raise_on_all_ranks():
+        if _is_new(found.folder / ".metadata", skips):
+            index = read_index(found.folder)
+            verify_shards(found.folder, index, lambda key: not (skips and is_optimizer(key)), share)
+
+
+def _is_new(path: Path, *more: Any) -> bool:
+    """A launch locates its checkpoint several times, and verifies it once."""
+    key = (path.resolve(), path.stat().st_ctime_ns, *more)
+    is_new = key not in _verified
+    _verified.add(key)
+    return is_new
 
 
 def read_index(folder: Path) -> Metadata:

@@ -52,6 +52,10 @@ def weight_names(state: dict[str, Any]) -> list[str]:
     return [key for chunk in filter(CHUNK.fullmatch, state) for key in state[chunk]]
 
 
+def is_optimizer(key: str) -> bool:
+    return key.startswith(("optimizer.", "chained_"))
+
+
 def is_adapter(key: str) -> bool:
     return ".lora_" in key
 

@@ -8,16 +8,20 @@ import torch
 from megatron.core import mpu, tensor_parallel
 from megatron.core.optimizer import DistributedOptimizer
 
+from mindspeed_adapter.checkpoints.integrity import verify_archive
 from mindspeed_adapter.checkpoints.legacy.experts import is_grouped
 from mindspeed_adapter.checkpoints.legacy.latent import has_fused_latents
 from mindspeed_adapter.checkpoints.names import CONVOLUTION, local_name, weight_names
-from mindspeed_adapter.checkpoints.pickles import load_file, unread_problems
+from mindspeed_adapter.checkpoints.pickles import load_file, require_whole, unread_problems
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.messages import log_rank_0
+from mindspeed_adapter.messages import log_rank_0, script_flag
 
 WEIGHTS_ONLY = "Pass --no-load-optim to load the weights alone."
 RESEED = "Pass --no-load-rng."
 RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
+RATES = ("max_lr", "min_lr")
+KINDS = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
+ADAM = {"betas": (0.9, 0.999), "eps": 1e-8}  # The flags' defaults.
 OTHER_ORDER = (
     "Its optimizer state is stored by position, and Transformer Engine's layers order their "
     "weights differently from the local ones."
@@ -46,6 +50,8 @@ def check_rank_file(state: dict[str, Any], path: str, args: Namespace, chunks: l
             problems.append(f"{path} cannot be resumed. {problem} {WEIGHTS_ONLY}")
         elif args.use_distributed_optimizer and mpu.get_data_parallel_rank(True) == 0:
             shards = Path(path).with_name("distrib_optim.pt")
+            require_whole(shards)
+            verify_archive(shards)
             problems += unread_problems(load_file(shards), shards, WEIGHTS_ONLY)
         problems += unread_problems({"optimizer": state.get("optimizer")}, path, WEIGHTS_ONLY)
     if not args.no_load_rng:
@@ -140,3 +146,29 @@ def check_main_params(state: dict[str, Any], folder: str) -> None:
             f"MindSpeed wrote {folder} with --reuse-fp32-param, so its optimizer state does not "
             f"hold fp32 main params. {WEIGHTS_ONLY}"
         )
+
+
+def agree_on_rates(own: list[dict], saved: list[dict]) -> None:
+    """Give a run's parameter groups and a checkpoint's the same rates, from whichever decides."""
+
+    def by_kind(groups: list[dict]) -> list[dict]:
+        # The order is stable, so groups that differ only in their rates pair up in turn.
+        return sorted(groups, key=lambda group: str([group.get(key) for key in KINDS]))
+
+    for ours, theirs in zip(by_kind(own), by_kind(saved), strict=False):
+        differing = [key for key in RATES if key in theirs and ours.get(key) != theirs[key]]
+        for key in differing if all(ours.get(x) == theirs.get(x) for x in KINDS) else ():
+            if script_flag("override_opt_param_scheduler"):
+                theirs[key] = ours[key]
+            elif script_flag("use_checkpoint_opt_param_scheduler"):
+                ours[key] = theirs[key]
+            else:
+                raise AdapterError(
+                    f"The checkpoint's {key} is {theirs[key]}, and this run's is {ours.get(key)}. "
+                    "For the run's, pass --override-opt_param-scheduler, and for the checkpoint's, "
+                    "--use-checkpoint-opt_param-scheduler."
+                )
+        # Megatron would take these from the checkpoint, whatever the flags say.
+        for key, default in ADAM.items():
+            if key in theirs and ours.get(key, default) != default:
+                theirs[key] = ours[key]

@@ -36,7 +36,8 @@ def read_common_state(folder: Path) -> dict[str, Any]:
 
 def is_resume(args: Namespace, saved: Arguments) -> bool:
     """A converter's checkpoint has trained on nothing, and its arguments may be its defaults."""
-    is_changed = args.finetune or args.moe_use_upcycling or args.override_checkpoint_args
+    is_changed = args.finetune or args.override_checkpoint_args
+    is_changed |= args.moe_use_upcycling and not saved.get("num_experts")
     is_base = args.lora_load and not saved.get("lora_target_modules")
     return bool(saved.get("consumed_train_samples")) and not (is_changed or is_base)
 

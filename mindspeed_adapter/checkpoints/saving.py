@@ -29,7 +29,6 @@ def saving(
 ) -> Iterator[StagingDirectory]:
     """Around Megatron's `save_checkpoint`. A collective."""
     global staging
-    finish(blocking=True)
     root, retain_interval = root or args.save, args.save_retain_interval
     if is_temporary:
         root = args.non_persistent_global_ckpt_dir or os.path.join(root, "non_persistent")
@@ -61,6 +60,17 @@ def saving(
         raise
     if not in_background:
         finish(blocking=True)
+
+
+def require_finite(chunks: list, iteration: int) -> None:
+    """Saving a run that has diverged would replace, or prune, its last good checkpoint."""
+    parameters = [x.detach() for chunk in chunks for x in chunk.parameters() if x.requires_grad]
+    with raise_on_all_ranks():
+        if parameters and not torch.stack([x.isfinite().all() for x in parameters]).all():
+            raise AdapterError(
+                f"The weights are NaN or infinite at iteration {iteration}, so they are not saved. "
+                "Earlier checkpoints are intact. Resume with a lower --lr."
+            )
 
 
 def finish(blocking: bool) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from mindspeed_adapter.checkpoints.transfer import fetch
 from mindspeed_adapter.data.disk import atomic_file, publish
 from mindspeed_adapter.data.nodes import has_shared_storage, is_first_on_node
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.messages import logger
+from mindspeed_adapter.messages import logger, script_flag
 
 PREFIX = ".saving_"
 FAILURE = (
@@ -79,10 +80,15 @@ class StagingDirectory:
                 raise self.error
         if not has_shared_storage():
             fetch(self.written, folders.is_common)
-        previous = None
+        previous = kept = None
         with raise_on_all_ranks(FAILURE):
             if self.is_keeper:
+                # A run that went back with --ckpt-step may yet want the steps that it left.
+                if self.final.exists() and 0 < (script_flag("ckpt_step") or 0) < self.iteration:
+                    kept = self.root / f"replaced_{self.final.name}_{time.time_ns()}"
                 publish([self.written], self.root)
+                if kept:
+                    self.written.rename(kept)  # `publish` has left the old folder there.
                 with suppress(AdapterError):  # A damaged tracker is about to be replaced.
                     previous = folders.read_tracker(self.root)
         with raise_on_all_ranks(FAILURE):

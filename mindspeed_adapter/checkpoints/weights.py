@@ -1,6 +1,5 @@
 """A checkpoint's weights must be the model's: none missing, none left over, none misshapen."""
 
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,17 @@ from megatron.training import global_vars
 from mindspeed_adapter.checkpoints.legacy.experts import STACKED, ungrouped
 from mindspeed_adapter.checkpoints.legacy.extended import check_stacks
 from mindspeed_adapter.checkpoints.legacy.latent import unfused
-from mindspeed_adapter.checkpoints.names import CHUNK, chunk_keys, is_extra_state, local_name
+from mindspeed_adapter.checkpoints.names import (
+    CHUNK,
+    chunk_keys,
+    is_extra_state,
+    is_optimizer,
+    local_name,
+)
 from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.models.weights import EMBEDDING, OUTPUT
-
-OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 
 Shapes = Mapping[str, tuple[int, ...] | None]  # None fits any shape.
 
@@ -90,7 +93,7 @@ def check_shards(
     have = {
         key: tuple(entry.size)
         for key, entry in stored.items()
-        if hasattr(entry, "size") and not OPTIMIZER.match(key) and not is_extra_state(key)
+        if hasattr(entry, "size") and not is_optimizer(key) and not is_extra_state(key)
     }
     own = {}
     for value in nested_values([sharded[key] for key in filter(CHUNK.fullmatch, sharded)]):

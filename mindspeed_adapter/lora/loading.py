@@ -17,6 +17,8 @@ from mindspeed_adapter.checkpoints.pickles import load_rank_file
 from mindspeed_adapter.checkpoints.ranks import gather, raise_on_all_ranks
 from mindspeed_adapter.checkpoints.saved_model import read_common_state
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.adapters import other_base
+from mindspeed_adapter.lora.fingerprint import fingerprint
 from mindspeed_adapter.messages import flag_of, log_rank_0
 from mindspeed_adapter.models.weights import EMBEDDING
 from mindspeed_adapter.patching.swap import swapped
@@ -86,7 +88,7 @@ def load_base_and_adapters(load: Callable[[], Any], chunks: list, args: Namespac
     else:
         with swapped(args, ckpt_step=None):
             _load_base(load, chunks, args, None if has_own else main)
-        _check_same_base(last, args.lora_base["checkpoint"])
+        _check_same_base(last, args)
     with swapped(args, load=last.root), only(chunks, last.has_base, adapters=True):
         return load()
 
@@ -101,17 +103,24 @@ def _load_base(load: Callable[[], Any], chunks: list, args: Namespace, base: Sto
                 "or --pretrained-checkpoint."
             )
     # An export finds the frozen weights by this.
-    args.lora_base = {"version": LORA_BASE_VERSION, "checkpoint": base and base.folder}
+    args.lora_base = record = {"version": LORA_BASE_VERSION, "checkpoint": base and base.folder}
     with (
         swapped(args, load=base and base.root, finetune=True),
         only(chunks, base=True, adapters=bool(base and base.has_adapters)),
     ):
-        return load()
+        result = load()
+    record["fingerprint"] = fingerprint(chunks, args.unpadded_vocab_size)
+    return result
 
 
-def _check_same_base(adapters: Stored, now: str | None) -> None:
-    """Checkpoints are moved and copied, so two paths that differ are only a reason to say so."""
-    record = getattr(adapters.saved, "lora_base", None)
+def _check_same_base(adapters: Stored, args: Namespace) -> None:
+    record, now = getattr(adapters.saved, "lora_base", None), args.lora_base["checkpoint"]
+    # fp16 rounds the same weights otherwise.
+    if record and "fingerprint" in record and adapters.saved.fp16 == args.fp16:
+        if record["fingerprint"] != args.lora_base["fingerprint"]:
+            raise other_base(adapters.root, now or args.hf_model)
+        return
+    # Checkpoints are moved and copied, so two paths that differ are only a reason to say so.
     if record is None or (then := record["checkpoint"]) == now:
         return
     trained = f"{adapters.root} was trained over {then or 'the Hugging Face model'}"

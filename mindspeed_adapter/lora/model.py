@@ -1,5 +1,6 @@
 """Freezing a model, and adapting the linear layers that `lora_target_modules` names."""
 
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.lora.linear import LINEARS, adapt
+from mindspeed_adapter.messages import script_flag
 
 # MindSpeed-LLM's MLA has these in one `linear_qkv`.
 LATENT = ("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj")
@@ -26,7 +28,9 @@ def add_adapters(model: Any) -> None:
     for number, name, linear in _linears(model):
         _seen.add(name)
         if any(_matches(name, target) for target in config.lora_target_modules):
-            seed = zlib.crc32(f"{torch.initial_seed()} {number} {name}".encode())
+            # Megatron gives each pipeline stage a seed of its own.
+            start = script_flag("seed") or torch.initial_seed()
+            seed = zlib.crc32(f"{start} {number} {name}".encode())
             adapt(linear, config, _partition_sizes(name, linear, config), seed)
     for module in model.modules():
         if hasattr(module, "expert_bias"):  # An adapter could not carry its updates.
@@ -46,7 +50,12 @@ def _linears(model: Any) -> Iterator[tuple[int, str, Any]]:
     for layer in model.decoder.layers:
         for name, module in layer.named_modules():
             if isinstance(module, LINEARS):
-                yield layer.layer_number, name, module
+                yield layer.layer_number, _with_global_expert(name, layer), module
+
+
+def _with_global_expert(name: str, layer: Any) -> str:
+    indices = getattr(getattr(layer, "mlp", None), "local_expert_indices", ())
+    return re.sub(r"(?<=local_experts\.)\d+", lambda found: str(indices[int(found[0])]), name)
 
 
 def _matches(name: str, target: str) -> bool:

@@ -72,6 +72,8 @@ def check_save_folder(args: Namespace) -> Iterator[str]:
 def save_atomically(
     original: Callable,
     iteration: int,
+    model: Any,
+    optimizer: Any,
     non_persistent_ckpt: bool,
     release: bool,
     save: str | None = None,
@@ -80,8 +82,13 @@ def save_atomically(
     from megatron.training import get_args
 
     from mindspeed_adapter.checkpoints.folder import RELEASE
-    from mindspeed_adapter.checkpoints.saving import saving
+    from mindspeed_adapter.checkpoints.saving import finish, require_finite, saving
+    from mindspeed_adapter.optim.build import fill_state
 
+    finish(blocking=True)  # The save before this one is good, even if this one is not.
+    require_finite(model, iteration)
+    for each in getattr(optimizer, "chained_optimizers", ()):  # Every step so far may be skipped.
+        fill_state(each.optimizer)
     args = get_args()
     is_local = non_persistent_ckpt and args.non_persistent_ckpt_type != "global"
     if args.enable_msc or args.async_save or is_local:

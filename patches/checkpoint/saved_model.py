@@ -54,7 +54,11 @@ def take_model_options(original: Callable, args: Any) -> Any:
     add_defaults(args)
     with beside_refusals(args):
         resumed = saved_model.find_resumed(args)
-        if saved := vars(args).pop("saved_args", None) or resumed:
+        saved = vars(args).pop("saved_args", None) or resumed
+        # A size that the user gives is the model's own. Megatron's rounding is only padding.
+        rows = saved.get("unpadded_vocab_size") or args.padded_vocab_size
+        vars(args).setdefault("unpadded_vocab_size", rows)
+        if saved:
             flags.adopt_origin(args, saved)
             saved_model.take(args, saved)
         if args.hf_model or args.enable_hf2mg_convert:

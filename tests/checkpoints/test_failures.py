@@ -225,14 +225,15 @@ def kill_between_the_renames(folder):
     on_file_operations(folder, kill)
 
 
-def test_replacing_the_only_checkpoint_never_loses_it(train, tmp_path):
-    flags = ["--train-iters", 3, "--save-interval", 100, "--save", tmp_path]
+def test_replacing_the_newest_checkpoint_never_loses_it(train, tmp_path):
+    flags = ["--train-iters", 3, "--save-interval", 2, "--save", tmp_path]
     whole = train(1, flags)
+    flags += ["--ckpt-step", 2, "--load", tmp_path]
     with pytest.raises(RankFailed):
-        train(1, flags, "--seed 7", prepare=partial(kill_between_the_renames, tmp_path))
+        train(1, flags, "--clip-grad 0.01", prepare=partial(kill_between_the_renames, tmp_path))
     assert_same_weights(train(1, flags[:2], "--load", tmp_path), whole)
     train(1, flags, "--ckpt-format torch")
-    assert entries(tmp_path) == ["iter_0000003"]
+    assert entries(tmp_path)[:-1] == ["iter_0000002", "iter_0000003"]
     assert set(entries(tmp_path / "iter_0000003")) - SIDE_FILES == {"mp_rank_00"}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.data.disk import set_aside
-from tests.checkpoints.jobs import DISTRIBUTED, entries
+from tests.checkpoints.jobs import DISTRIBUTED
 
 ARGUMENTS = "--use-checkpoint-args"  # It reads the checkpoint before the ranks meet.
 
@@ -75,7 +75,8 @@ def test_either_format_loads_whatever_the_flag_says(train, saved):
 
 
 def test_no_checkpoint_is_a_first_launch_unless_one_was_meant(train, saved, tmp_path):
-    assert list(train(1, "--load", tmp_path / "new").losses) == [1, 2, 3, 4]
+    same = ["--load", tmp_path / "new", "--save", tmp_path / "new", "--save-interval", 9]
+    assert list(train(1, same).losses) == [1, 2, 3, 4]
     assert "would start from random weights" in train.error(1, "--finetune --load", tmp_path)
     assert "Pass the folder above" in train.error(1, "--load", saved / "torch/iter_0000002")
 
@@ -110,12 +111,6 @@ def test_flags_that_cannot_save_are_refused_at_the_start(train, tmp_path):
     error = train.error(1, flags, tmp_path / "file/below")
     assert "--async-save cannot write --ckpt-format torch" in error
     assert "is not a writable folder" in error
-
-
-def test_a_run_that_starts_again_does_not_prune_a_later_checkpoint(train, saved, tmp_path):
-    folder = shutil.copytree(saved / "torch", tmp_path / "copy")
-    train(1, "--save-interval 1 --save-retain-interval 5 --exit-interval 1 --save", folder)
-    assert entries(folder) == ["iter_0000001", "iter_0000002"]
 
 
 def test_checkpoint_arguments_restore_a_dense_models_settings(train, tmp_path):

@@ -98,7 +98,7 @@ def test_adapters_remember_a_base_that_was_trained_further(model, tmp_path):
     flags = words("--hf-model", model, LORA, DENSE, FILTER, saving(tmp_path / "ckpt"), EVERY_STEP)
     ours = our_losses(1, flags, "--pretrained-checkpoint", tmp_path / "full")
     assert_exports(model, tmp_path, ours, adapter=False)
-    with pytest.raises(RankFailed, match=r"was trained over \S+/full/iter_0000001"):
+    with pytest.raises(RankFailed, match="trained over other weights"):
         our_losses(1, flags, "--load", tmp_path / "ckpt")
 
     assert command("export-hf", tmp_path / "full", tmp_path / "base") == 0
