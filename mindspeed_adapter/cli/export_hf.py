@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
-        help="default: the source model's, or else the checkpoint's",
+        help="default: the source model's if that rounds no weight, or else the checkpoint's",
     )
     parser.add_argument(
         "--max-shard-mb",

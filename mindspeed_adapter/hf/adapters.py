@@ -14,6 +14,28 @@ from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
 from mindspeed_adapter.models.weights import EMBEDDING, Shape, WeightMapping
 
+MODULUS = 2**61 - 1
+PIECE = 1 << 22  # Elements at a time.
+
+
+def checksum(tensor: Tensor, first_column: int = 0) -> int:
+    """Of its values in bf16. Those of a matrix's shards add up to the matrix's."""
+    rows = tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[:, None]
+    start = first_column * (tensor.dim() > 1)
+    places = torch.arange(start, start + rows.shape[1], device=rows.device) % 251 + 1
+    total = places.new_zeros(())
+    for piece in rows.split(max(PIECE // rows.shape[1], 1)):
+        bits = piece.to(torch.bfloat16).contiguous().view(torch.int16).long()
+        total = (total + (bits * (bits + places)).sum()) % MODULUS
+    return int(total)
+
+
+def other_base(checkpoint: object, place: object) -> AdapterError:
+    return AdapterError(
+        f"The adapters in {checkpoint} were trained over other weights than those now in {place}. "
+        "Restore that model, or name it with --hf-model or --pretrained-checkpoint."
+    )
+
 
 def factors(weight: WeightMapping, rank: int) -> tuple[WeightMapping, WeightMapping]:
     """A and B of a stored matrix. B's rows lie as the matrix's do."""
@@ -46,6 +68,7 @@ class Merged:
         require_version(record, LORA_BASE_VERSION)
         self.base_checkpoint: str | None = record["checkpoint"] if record else None
         self.base: Any = stored
+        self.fingerprint: int | None = record.get("fingerprint")
 
     def find_base(self, is_named: bool) -> None:
         """Under `--lora-ckpt-filter`, the frozen weights are where the run found them.
@@ -64,6 +87,15 @@ class Merged:
             raise AdapterError(
                 "The checkpoint has only adapters. Name their model with --hf-model."
             )
+
+    def check_base(self, weights: list[WeightMapping]) -> None:
+        if self.base is self.stored or self.fingerprint is None:
+            return
+        dtype = self.arguments["params_dtype"]  # The run rounded them to it.
+        tensors = (self.base.read(w).to(torch.float32 if w.is_float32 else dtype) for w in weights)
+        rows = (x[: w.shape[0]] for x, w in zip(tensors, weights, strict=True))
+        if sum(map(checksum, rows)) % MODULUS != self.fingerprint:
+            raise other_base(self.stored.folder, self.base.folder)
 
     def adapted(
         self, weights: list[WeightMapping]
@@ -92,6 +124,7 @@ class _HuggingFace:
 
     def __init__(self, source: Source, args: Namespace) -> None:
         source.download()
+        self.folder = source.folder
         self.source, self.shapes = source, {w.name: w.shape for w in source.open(args)}
 
     def shape(self, weight: WeightMapping) -> Shape | None:

@@ -17,6 +17,7 @@ from mindspeed_adapter.hf import files, folders, peft, tokenizer
 from mindspeed_adapter.hf.adapters import Merged
 from mindspeed_adapter.hf.config import read_config, read_origin, write_config
 from mindspeed_adapter.hf.importing import EXTRAS
+from mindspeed_adapter.hf.prompting import follow_training
 from mindspeed_adapter.hf.source import Source, report
 from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
 from mindspeed_adapter.messages import logger
@@ -64,29 +65,34 @@ def export_model(
             with locked(folder / folders.LOCK), folders.staged(folder, peft.CONFIG) as staging:
                 peft.write_adapter(stored, weights, staging, dtype)
                 tokenizer.write(tokens, staging)
+                follow_training(staging, arguments, dict(config))
             return
         stored.find_base(is_named=bool(like))
-        if not origin.get("dtype"):  # Merged weights come in fp32.
-            origin = origin | {"dtype": str(arguments["params_dtype"]).removeprefix("torch.")}
     elif as_adapter:
         raise AdapterError(f"{checkpoint} is not from a LoRA run. Remove --adapter.")
     args.vocab_size = _vocabulary(stored, hf_options, tokens)
     weights, config = _table(args, hf_options, tokens.special_ids | config)
     report([*_misfits(stored, weights), *_leftovers(stored, weights)])
 
-    if dtype:
+    if isinstance(stored, Merged):
+        stored.check_base(weights)
+    if dtype := dtype or _dtype_that_holds(stored, weights, origin):
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
     with locked(folder / folders.LOCK), folders.staged(folder, "config.json") as staging:
         written = _write_shards(_tensors(stored, weights, origin), staging, shard_bytes)
         for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:
             config[entry] = origin.get("dtype") or written
-        files.write_json(staging / "config.json", config)
         tokenizer.write(tokens, staging)
+        follow_training(staging, arguments, config)
+        files.write_json(staging / "config.json", config)
 
 
 def _table(args: Namespace, hf_options: dict, source: dict) -> tuple[list[WeightMapping], dict]:
     """The model's weights and its config.json."""
+    if length := hf_options.get("max_position_embeddings"):  # Short samples shorten no model.
+        args.max_position_embeddings = max(length, args.max_position_embeddings or 0)
     family, config = write_config(args, source)
+    config = family.engine_entries(args) | config
     for dest in differences(args, hf_options):
         ours, theirs = spell(dest, getattr(args, dest)), spell(dest, hf_options[dest])
         logger.warning(f"The checkpoint has {ours}, where the source model had {theirs}.")
@@ -107,6 +113,8 @@ def _vocabulary(stored: Sharded | PerRank, hf_options: dict, tokens: tokenizer.F
     shape = stored.shape(WeightMapping(EMBEDDING, {}, partition_dim=0))
     if not shape:
         raise AdapterError(f"The checkpoint has no {EMBEDDING}.")
+    if rows := stored.arguments.get("unpadded_vocab_size"):  # Those that the softmax had.
+        return min(rows, shape[0])
     if not (hf_options or tokens.size):
         logger.warning(
             f"Nothing says which of the {shape[0]} rows of the vocabulary are padding, so all are "
@@ -126,6 +134,25 @@ def _misfits(stored: Sharded | PerRank, weights: list[WeightMapping]) -> Iterato
                 f"The tensor {weight.name} has the shape {list(shape)}, and the checkpoint's "
                 f"arguments give {list(weight.shape)}."
             )
+
+
+def _dtype_that_holds(stored: Any, weights: list[WeightMapping], origin: dict) -> str | None:
+    """The checkpoint's, if the source model's dtypes would round an update away."""
+    own = stored.arguments.get("params_dtype")
+    if isinstance(stored, Merged):
+        weights = [weight for weight in weights if stored.adapted([weight])]
+    elif str(own).removeprefix("torch.") == origin.get("dtype") or not origin.get("dtype"):
+        return None
+    for weight in (weight for weight in weights if not weight.is_float32):
+        for name, part in weight.split(stored.read(weight)).items():
+            source = origin.get("other_dtypes", {}).get(name, origin.get("dtype"))
+            narrow = getattr(torch, source) if source else own
+            if not torch.equal(part.to(narrow).to(part.dtype), part):
+                logger.warning(
+                    f"writing {part.dtype}: {narrow} would round {name}. --dtype chooses."
+                )
+                return str(part.dtype).removeprefix("torch.")
+    return None if origin.get("dtype") else str(own).removeprefix("torch.")
 
 
 def _tensors(

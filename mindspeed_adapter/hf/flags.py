@@ -93,7 +93,8 @@ def _adopt_tokenizer(args: Namespace, source: Source) -> None:
 
 def pad_vocabulary(args: Namespace, own: int) -> None:
     multiple = max(1, args.make_vocab_size_divisible_by * args.tensor_model_parallel_size)
-    rows = -(-max(args.vocab_size or 0, own) // multiple) * multiple
+    args.unpadded_vocab_size = max(args.vocab_size or 0, own)
+    rows = -(-args.unpadded_vocab_size // multiple) * multiple
     args.padded_vocab_size = args.padded_vocab_size or rows
 
 

@@ -56,8 +56,6 @@ def load_weights(chunks: list, args: Namespace) -> None:
     log_rank_0(f"loaded the weights of {args.hf_model}.")
     for text in notices(source, args):
         log_rank_0(text)
-    if padding := args.padded_vocab_size - source.options["vocab_size"]:
-        log_rank_0(f"the vocabulary has {padding} more rows, of zeros, which join the softmax.")
 
 
 class _Loader:

@@ -112,7 +112,15 @@ class Places:
 
     def _module(self, path: Path, chunk: str, keys: list[str], rank: int) -> dict[str, Any]:
         """Some tensors of a file, under the names and in the layout of our layers."""
-        state, s = self.files[path].get(chunk, {}), self.args
+        # They are kept with the open file, so that each of a layer's experts finds them made.
+        made = (file := self.files[path]).setdefault("last_module", {})
+        if (key := (chunk, keys[0], rank)) not in made:
+            made.clear()
+            made[key] = self._converted(file.get(chunk, {}), keys, rank)
+        return made[key]
+
+    def _converted(self, state: dict, keys: list[str], rank: int) -> dict[str, Any]:
+        s = self.args
         tensors = {local_name(key): state[key] for key in keys if key in state}
         module = MODULE.match(local_name(keys[0]))
         if not (module and module[1] == "experts" and self.local_experts):

@@ -2,6 +2,9 @@
 
 import math
 from argparse import Namespace
+from collections import defaultdict
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,9 +16,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorSt
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from mindspeed_adapter.checkpoints.folder import TRACKER, iteration_folder, read_tracker
+from mindspeed_adapter.checkpoints.integrity import verify_archive, verify_shards
 from mindspeed_adapter.checkpoints.locate import read_index, require_whole_shards
-from mindspeed_adapter.checkpoints.names import RANK_FILE, is_extra_state, local_name
-from mindspeed_adapter.checkpoints.pickles import load_rank_file
+from mindspeed_adapter.checkpoints.names import RANK_FILE, is_extra_state, is_optimizer, local_name
+from mindspeed_adapter.checkpoints.pickles import load_rank_file, require_whole
 from mindspeed_adapter.checkpoints.saved_model import read_common_state
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
@@ -44,13 +48,15 @@ class Sharded:
         self.folder, self.reader = folder, dcp.FileSystemReader(folder)
         require_whole_shards(folder)
         metadata = read_index(folder)
+        verify_shards(folder, metadata, lambda key: not is_optimizer(key))
+        self.chunks: dict[str, dict[Shape, list]] = {}
         self.reader.set_up_storage_reader(metadata, True)
         self.arguments = _arguments(read_common_state(folder))
         self.tensors = {
             key: entry
             for key, entry in metadata.state_dict_metadata.items()
             if isinstance(entry, TensorStorageMetadata)
-            and not key.startswith(("optimizer.", "chained_"))
+            and not is_optimizer(key)
             and not is_extra_state(key)
         }
 
@@ -72,7 +78,7 @@ class Sharded:
     def read(self, weight: WeightMapping) -> Tensor:
         if weight.sections:
             return torch.cat([self.read(piece) for piece in weight.pieces()])
-        entry = self.tensors[weight.key]
+        entry = replace(self.tensors[weight.key], chunks=self._chunks_of(weight))
         sizes = torch.Size((1,) * len(weight.index) + weight.shape)
         bounds = ChunkStorageMetadata(torch.Size(weight.index + (0,) * len(weight.shape)), sizes)
         items = create_read_items_for_chunk_list(weight.key, entry, [bounds])
@@ -91,12 +97,25 @@ class Sharded:
             raise AdapterError(f"{weight.name} in {self.folder} is damaged: {error}") from error
         return whole.view(weight.shape)
 
+    def _chunks_of(self, weight: WeightMapping) -> list[ChunkStorageMetadata]:
+        """A key stacks every layer's experts, so its chunks are sorted by place once."""
+        if weight.key not in self.chunks:
+            places = self.chunks[weight.key] = defaultdict(list)
+            for chunk in self.tensors[weight.key].chunks:
+                spans = zip(chunk.offsets[: len(weight.index)], chunk.sizes, strict=False)
+                for place in product(*(range(at, at + size) for at, size in spans)):
+                    places[place].append(chunk)
+        return self.chunks[weight.key][weight.index]
+
 
 class PerRank:
     """The `torch` format: a file for each tensor- and expert-parallel rank of each stage."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, MappedFiles(load_rank_file)
+        for path in sorted(folder.glob(f"mp_rank_*/{RANK_FILE}")):
+            require_whole(path)
+            verify_archive(path)
         self.arguments = _arguments(self.files[min(folder.glob("mp_rank_*")) / RANK_FILE])
 
     def find_tensors(self, args: Namespace) -> None:

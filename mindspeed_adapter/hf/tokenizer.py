@@ -8,7 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mindspeed_adapter.data.tokenizer import HUGGING_FACE, SENTENCEPIECE, require_vocabulary
+from mindspeed_adapter.data.chat import Chat
+from mindspeed_adapter.data.tokenizer import (
+    HUGGING_FACE,
+    SENTENCEPIECE,
+    require_vocabulary,
+    unwrapped,
+)
 from mindspeed_adapter.errors import AdapterError, require_version
 from mindspeed_adapter.hf.files import write_json
 from mindspeed_adapter.hf.source import locate
@@ -71,6 +77,8 @@ def record(args: Namespace, tokenizer: Any) -> None:
             f"{args.padded_vocab_size}. Use its own tokenizer or, if tokens were added to that, "
             f"pass --vocab-size {tokenizer.vocab_size}."
         )
+    known = (getattr(args, "unpadded_vocab_size", None), args.vocab_size, tokenizer.vocab_size)
+    args.unpadded_vocab_size = max(filter(None, known))
     path = args.tokenizer_model
     args.tokenizer_record = {
         "version": RECORD_VERSION,
@@ -79,6 +87,10 @@ def record(args: Namespace, tokenizer: Any) -> None:
         "eod": _token(tokenizer, "eod"),
         "bos": _token(tokenizer, "bos_id"),
     }
+    if getattr(args, "is_instruction_dataset", False) and args.tokenizer_type in HUGGING_FACE:
+        with suppress(AdapterError):  # Data that was prepared ahead needs no template.
+            chat = Chat(unwrapped(tokenizer), args.prompt_type, None)
+            args.tokenizer_record["answer_ends"] = chat.end_ids
 
 
 def _token(tokenizer: Any, name: str) -> int | None:
@@ -129,7 +141,8 @@ def _write_sentencepiece(model: Path, folder: Path) -> bool:
     from transformers import AutoTokenizer
 
     shutil.copyfile(model, folder / "tokenizer.model")
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+    entries = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False}  # As in training.
+    write_json(folder / "tokenizer_config.json", entries)
     with suppress(Exception):  # Each library has its own types for a file that it cannot use.
         theirs = AutoTokenizer.from_pretrained(folder).encode(PROBE, add_special_tokens=False)
         if theirs == SentencePieceProcessor(model_file=str(model)).encode(PROBE):

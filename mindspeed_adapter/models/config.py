@@ -13,6 +13,7 @@ from mindspeed_adapter.messages import flag_of
 # With another value: the weights mean nothing; they still load, and compute something else; the
 # model is the same; only its adapters differ.
 Kind = Literal["weights", "tunable", "run", "lora"]
+LATENT_EPSILON = 1e-6  # Of MLA's latent norms in transformers, whatever config.json says.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,10 @@ _ALL = [
         Option("lora_r", 16, "lora"),
         Option("lora_alpha", 32, "lora"),
     ),
-    *_when(lambda args: args.mtp_num_layers, Option("mtp_use_repeated_layer", False)),
+    *_when(lambda args: args.mtp_num_layers,
+        Option("mtp_use_repeated_layer", False),
+        Option("mtp_before_final_norm", False, "run"),
+    ),
     *_when(lambda args: args.use_mup,
         *map(Option, ("mup_base_hidden_size", "mup_base_head_dim")),
         *(Option(f"mup_{x}", 1.0)
@@ -156,6 +160,7 @@ _ALL = [
         Option("qk_pos_emb_head_dim", 64, older="qk_rope_head_dim"),
         Option("v_head_dim", 128),
         Option("rope_type"),
+        Option("latent_norm_epsilon", LATENT_EPSILON, "tunable"),
     ),
     *_when(lambda args: args.num_experts,
         Option("moe_layer_freq", 1, flags="--moe-layer-freq --first-k-dense-replace"),

@@ -1,9 +1,11 @@
 """Entries of config.json that several families share."""
 
+import math
 from argparse import Namespace
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.models.describe import YARN_DEFAULTS
 from mindspeed_adapter.models.family import Converter
 
 LLAMA3_SCALING = {
@@ -11,6 +13,12 @@ LLAMA3_SCALING = {
     "low_freq_factor": "low_freq_factor",
     "high_freq_factor": "high_freq_factor",
     "rope_original_length": "original_max_position_embeddings",
+}
+YARN = {
+    "rotary_scaling_factor": "factor",
+    "yarn_original_max_position_embeddings": "original_max_position_embeddings",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
 }
 
 
@@ -37,16 +45,48 @@ def int_if_exact(number: float) -> float:
 def _rope_from_hf(config: Any, is_partial: bool = False) -> dict[str, Any]:
     rope = config.rope_parameters  # transformers has moved the older spelling here.
     kind = rope["rope_type"]
-    require("The RoPE type", kind, "default", "llama3", "linear")
+    require("The RoPE type", kind, "default", "llama3", "linear", "yarn")
     share = rope.get("partial_rotary_factor", 1.0)
-    if not is_partial:
+    if not is_partial or kind == "yarn":
         require("partial_rotary_factor", share, 1.0)
-    return {
-        "rotary_percent": share,
-        "rotary_base": int_if_exact(rope["rope_theta"]),
-        "rotary_seq_len_interpolation_factor": rope["factor"] if kind == "linear" else None,
-        "rope_scaling_type": kind if kind == "llama3" else None,
-    } | {name: rope[entry] if kind == "llama3" else None for name, entry in LLAMA3_SCALING.items()}
+    return (
+        {
+            "rotary_percent": share,
+            "rotary_base": int_if_exact(rope["rope_theta"]),
+            "rotary_seq_len_interpolation_factor": rope["factor"] if kind == "linear" else None,
+            "rope_scaling_type": kind if kind == "llama3" else None,
+        }
+        | {
+            name: rope[entry] if kind == "llama3" else None
+            for name, entry in LLAMA3_SCALING.items()
+        }
+        | (_yarn_from_hf(config) if kind == "yarn" else {})
+    )
+
+
+def _yarn_from_hf(config: Any) -> dict[str, Any]:
+    rope = config.rope_parameters
+    options = YARN_DEFAULTS | {name: rope[x] for name, x in YARN.items() if rope.get(x)}
+    length = options["yarn_original_max_position_embeddings"]
+    factor = options.setdefault("rotary_scaling_factor", config.max_position_embeddings / length)
+    if (multiplier := rope.get("attention_factor")) is not None:
+        require("With an attention_factor, YaRN's factor is above 1:", factor > 1, True)
+        options["mscale"] = round((multiplier - 1) / (0.1 * math.log(factor)), 10)
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):  # transformers reads both, or neither.
+        options |= {name: rope[name] for name in ("mscale", "mscale_all_dim")}
+    options["yarn_correction_range_round_to_int"] = rope.get("truncate", True)
+    return options | {"position_embedding_type": "yarn"}
+
+
+def _yarn_to_hf(args: Namespace) -> dict[str, Any]:
+    scaling = {entry: float(getattr(args, name)) for name, entry in YARN.items()}
+    scaling["original_max_position_embeddings"] = args.yarn_original_max_position_embeddings
+    if args.mscale and args.mscale_all_dim:
+        scaling |= {"mscale": args.mscale, "mscale_all_dim": args.mscale_all_dim}
+    elif args.mscale != 1:
+        scaling["attention_factor"] = 1 + 0.1 * args.mscale * math.log(args.rotary_scaling_factor)
+    truncates = {} if args.yarn_correction_range_round_to_int else {"truncate": False}
+    return {"rope_type": "yarn", **scaling, **truncates}
 
 
 def _rope_to_hf(args: Namespace) -> dict[str, Any]:
@@ -55,6 +95,8 @@ def _rope_to_hf(args: Namespace) -> dict[str, Any]:
         scaling = {entry: float(getattr(args, name)) for name, entry in LLAMA3_SCALING.items()}
         length = {"original_max_position_embeddings": int(args.rope_original_length)}
         scaling = {"rope_type": "llama3", **scaling, **length}
+    elif args.position_embedding_type == "yarn":
+        scaling = _yarn_to_hf(args)
     elif factor := args.rotary_seq_len_interpolation_factor:
         scaling = {"rope_type": "linear", "factor": float(factor)}
     # The older spelling: transformers 4 would silently ignore `rope_parameters`.

@@ -8,22 +8,16 @@ from typing import Any
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.layer_spec import per_layer_spec
 from mindspeed_adapter.layers.provider import transformer_layer
+from mindspeed_adapter.messages import logger
 from mindspeed_adapter.models import converters, decoder, moe_converters
+from mindspeed_adapter.models.config import LATENT_EPSILON
 from mindspeed_adapter.models.converters import require
-from mindspeed_adapter.models.describe import MLA_YARN
+from mindspeed_adapter.models.describe import YARN_DEFAULTS
 from mindspeed_adapter.models.family import Converter
 from mindspeed_adapter.models.llama import LLAMA
 from mindspeed_adapter.models.weights import WeightMapping
 
-LATENT_EPSILON = 1e-6  # Of the two latent norms in transformers, whatever config.json says.
-YARN = {
-    "rotary_scaling_factor": "factor",
-    "yarn_original_max_position_embeddings": "original_max_position_embeddings",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "mscale": "mscale",
-    "mscale_all_dim": "mscale_all_dim",
-}
+YARN = converters.YARN | {"mscale": "mscale", "mscale_all_dim": "mscale_all_dim"}
 
 
 def _layer(config: Any, layer_number: int) -> Any:
@@ -40,12 +34,13 @@ def _check(args: Namespace) -> Iterator[str]:
         yield "The DeepSeek spec needs --multi-latent-attention. Add it, or remove --spec."
 
 
-def _notices(config: dict, args: Namespace) -> Iterator[str]:
-    if args.layernorm_epsilon != LATENT_EPSILON:
-        yield (
-            f"MLA's latent norms take the epsilon {args.layernorm_epsilon:g} like all others. "
-            f"In transformers they keep {LATENT_EPSILON:g}."
+def _use_transformers_epsilon(args: Namespace) -> None:
+    if args.latent_norm_epsilon != LATENT_EPSILON:
+        logger.warning(
+            f"transformers gives MLA's latent norms the epsilon {LATENT_EPSILON:g}, and the run "
+            f"had {args.latent_norm_epsilon:g}, so its logits differ slightly."
         )
+        args.latent_norm_epsilon = LATENT_EPSILON
 
 
 def attention(args: Namespace) -> Iterator[WeightMapping]:
@@ -96,7 +91,7 @@ def _rope_from_hf(config: Any) -> dict[str, Any]:
     if rope["factor"] == 1:
         return options
     given = {name: rope[entry] for name, entry in YARN.items() if rope.get(entry)}
-    return options | MLA_YARN | given
+    return options | YARN_DEFAULTS | given
 
 
 def _rope_to_hf(args: Namespace) -> dict[str, Any]:
@@ -136,7 +131,12 @@ DEEPSEEK_V3 = LLAMA.derive(
     ),
     weights=partial(decoder.weights, attention=attention),
     check=_check,
-    notices=_notices,
+    before_export=_use_transformers_epsilon,
+    engine_entries=lambda _: {
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "moe_layer_freq": 1,
+    },
     remote_class="modeling_deepseek.DeepseekV3ForCausalLM",
     aliases=("deepseek3", "kimi_k2"),
     renamed=("kimi_k2",),

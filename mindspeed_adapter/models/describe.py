@@ -15,12 +15,14 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "rope_original_length": 8192,
 }
-MLA_YARN = {
+YARN_DEFAULTS = {
     "yarn_original_max_position_embeddings": 4096,
     "yarn_beta_fast": 32.0,
     "yarn_beta_slow": 1.0,
 }
-NO_YARN = {x: DEFAULTS[x] for x in ("rotary_scaling_factor", "mscale", "mscale_all_dim", *MLA_YARN)}
+NO_YARN = {
+    x: DEFAULTS[x] for x in ("rotary_scaling_factor", "mscale", "mscale_all_dim", *YARN_DEFAULTS)
+}
 # The other kinds choose or weigh the experts in their own way. The last two are MindSpeed-LLM's.
 TOP_K = {"none", "aux_loss", "seq_aux_loss", "global_aux_loss", "noaux_tc", "softmax_topk"}
 # These specs build what the options alone do.
@@ -67,6 +69,8 @@ def _in_todays_names(arguments: dict[str, Any]) -> dict[str, Any]:
                 given[name] = given[older]
     if "rope_scaling_mscale" in given and given.get("rope_scaling_type") != "yarn":
         given |= NO_YARN
+    if given.get("consumed_train_samples"):  # A run that does not say had one epsilon.
+        given.setdefault("latent_norm_epsilon", given.get("layernorm_epsilon"))
     if given.get("rope_scaling_type") and not given.get("rope_factor"):
         given["rope_factor"] = given.get("rope_scaling_factor")
     for name in ("embedding_multiplier_scale", "output_multiplier_scale"):
@@ -95,8 +99,10 @@ def _describe_rope(args: Namespace) -> None:
         if args.rotary_scaling_factor == 1 or (is_plain and not args.mscale_all_dim):
             vars(args).update(NO_YARN, rope_type=None)
         elif not is_plain:
-            given = {name: getattr(args, name) or x for name, x in MLA_YARN.items()}
+            given = {name: getattr(args, name) or x for name, x in YARN_DEFAULTS.items()}
             vars(args).update(given, rope_type=None)
+    elif args.position_embedding_type == "yarn":
+        vars(args).update({name: getattr(args, name) or x for name, x in YARN_DEFAULTS.items()})
     args.yarn_correction_range_round_to_int = args.yarn_correction_range_round_to_int is not False
 
 

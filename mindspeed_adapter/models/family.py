@@ -47,6 +47,8 @@ class Family:
     # Where a run departs from transformers, given config.json and `args`.
     notices: Callable[[dict, Namespace], Iterable[str]] = lambda *_: ()
     before_export: Callable[[Namespace], Any] = lambda *_: ()  # May edit `args`.
+    # Entries of config.json that SGLang and vLLM read, and transformers only assumes.
+    engine_entries: Callable[[Namespace], dict[str, Any]] = lambda args: {}
     imported_args: Callable[[Namespace], Any] = lambda *_: ()  # What an import must record besides.
     extra_states: tuple[str, ...] = ()  # Modules outside the layers that store an FP8 record.
     ignored: tuple[str, ...] = ()  # Endings of Hugging Face tensors that are not learned.

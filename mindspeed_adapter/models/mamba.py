@@ -206,6 +206,10 @@ MAMBA2 = register(
         translate=_translate,
         check=_check,
         notices=_notices,
+        engine_entries=lambda args: {
+            "intermediate_size": args.mamba_num_heads * args.mamba_head_dim,
+            "rms_norm": True,
+        },
         before_export=_use_one_epsilon,
         # Megatron takes a checkpoint with no pattern for a GPT's, and compares the heads.
         imported_args=lambda args: {

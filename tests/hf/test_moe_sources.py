@@ -128,12 +128,6 @@ def test_prediction_layers_are_dropped_with_a_notice(tmp_path, capsys):
     assert json.loads((tmp_path / "out/config.json").read_text())["num_nextn_predict_layers"] == 0
 
 
-def test_another_epsilon_than_the_latent_norms_is_noticed(kimi, tmp_path, capsys):
-    edit_config(kimi, rms_norm_eps=1e-5)
-    assert command("import-hf", kimi, tmp_path / "ckpt") == 0
-    assert "latent norms take the epsilon 1e-05" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("entries", "message"),
     [

@@ -111,6 +111,11 @@ SCRATCH = """
         ("--use-rope-scaling --rotary-base 5000 --original-max-position-embeddings 24", "llama"),
         ("--window-size 3,0 --untie-embeddings-and-output-weights", "mistral"),
         ("--qk-layernorm --kv-channels 16 --window-size 3,0 --window-attn-skip-freq 2", "qwen3"),
+        (
+            "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 8 "
+            "--rope-scaling-mscale 1.5 --make-vocab-size-divisible-by 128",
+            "llama",
+        ),
     ],
 )
 def test_a_model_from_scratch_exports(tmp_path, capsys, flags, model_type):

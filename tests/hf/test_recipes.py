@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.hf.models import (
-    NO_TEXT,
     RUN,
     assert_identical,
     command,

@@ -46,7 +46,8 @@ def test_losses_are_transformers_and_the_export_is_the_source(source, tmp_path, 
     configs = [
         json.loads((each / "config.json").read_text()) for each in (source, tmp_path / "out")
     ]
-    assert configs[0] == configs[1]
+    inner = configs[0]["expand"] * configs[0]["hidden_size"]  # SGLang reads these two.
+    assert configs[1] == configs[0] | {"intermediate_size": inner, "rms_norm": True}
 
 
 def test_an_import_has_upstreams_keys_and_trains(source, tmp_path):

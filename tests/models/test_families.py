@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.layers.attention import CoreAttention
 from mindspeed_adapter.models.family import VARIABLE, families
 from tests.hf import models
 from tests.hf.models import NO_TEXT, assert_close, assert_identical, our_losses, saving, tensors
@@ -53,3 +54,9 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.setitem(models.KINDS, "ernie", ("ernie4_5", {"head_dim": 8}))
     source = models.save_model(tmp_path / "source", "ernie")
     assert_close(our_losses(1, "--hf-model", source, NO_TEXT), models.their_losses(source))
+
+
+def test_megatrons_own_provider_hands_out_our_attention():
+    from megatron.core.models.backends import LocalSpecProvider
+
+    assert LocalSpecProvider().core_attention() is CoreAttention

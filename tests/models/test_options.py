@@ -66,7 +66,8 @@ MODELS = {
         --moe-intermediate-size 12 --n-shared-experts 2 --shared-expert-gate --moe-router-topk 4
         --moe-router-score-function sigmoid --moe-router-enable-expert-bias --router-gating-in-fp32
         --moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-topk-scaling-factor 2.5
-        --mtp-num-layers 2 --mtp-use-repeated-layer""",
+        --mtp-num-layers 2 --mtp-use-repeated-layer --mtp-before-final-norm --qk-layernorm
+        --latent-norm-epsilon 0.01""",
         "",
     ),
     "caps": (
