@@ -4,6 +4,7 @@ They import torch only once told which devices to see, because that is read at i
 """
 
 import importlib.metadata
+import os
 import random
 import shutil
 import socket
@@ -24,6 +25,7 @@ from mindspeed_adapter import platforms
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.rl.cluster import Actor
 from mindspeed_adapter.rl.engine import sglang
+from mindspeed_adapter.rl.engine.client import KEY_VARIABLE
 
 SCRATCH = "mindspeed_adapter_rl_"
 # Above Ray's ports, and below those that Linux hands out. SGLang binds a few past the one it gets.
@@ -165,13 +167,15 @@ class Host(Actor):
                 return first
         raise AdapterError(f"{address} has no free ports from {PORTS.start} to {PORTS.stop}.")
 
-    def launch(self, common: list[str], parallel: list[str]) -> None:
+    def launch(self, common: list[str], parallel: list[str], key: str) -> None:
         """`parallel` are the options that only SGLang has."""
         self.end_engine()
-        command = ["mindspeed_adapter.rl.engine.embedded", *common]
+        command = ["-m", "mindspeed_adapter.rl.engine.embedded", *common]
         if self.args.rollout_engine == "sglang":
-            command = ["sglang.launch_server", *common, *parallel, *self.options]
-        self.process = subprocess.Popen([sys.executable, "-m", *command])
+            command = ["-c", sglang.LAUNCHER, *common, *parallel, *self.options]
+        self.process = subprocess.Popen(
+            [sys.executable, *command], env=os.environ | {KEY_VARIABLE: key}
+        )
 
     def exit_status(self) -> int | None:
         return self.process.poll() if self.process else None

@@ -1,5 +1,6 @@
 """The driver's view of the engines: starting them, generating, reloading and restarting."""
 
+import secrets
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -25,7 +26,7 @@ class Node(NamedTuple):
 
 class Engine:
     def __init__(self, args: Namespace, nodes: list[Node], folder: str) -> None:
-        self.folder = folder
+        self.folder, self.key = folder, secrets.token_hex()
         self.args, self.nodes = args, nodes if args.rollout_engine == "sglang" else nodes[:1]
         self.version: int | None = None  # None until it has started.
         self.is_closed = False  # Its threads may outlive the job, and must then start nothing.
@@ -84,10 +85,10 @@ class Engine:
             parallel = ["--tp-size", args.rollout_num_gpus_per_engine, "--nnodes", len(self.nodes)]
             parallel += ["--node-rank", rank, "--dist-init-addr", f"{address}:{meeting}"]
             launches.append(
-                node.host.launch.remote(*(list(map(str, x)) for x in (common, parallel)))
+                node.host.launch.remote(*(list(map(str, x)) for x in (common, parallel)), self.key)
             )
         wait_for(launches)
-        self.client = Client(f"http://{address}:{ports[0]}", args.rollout_timeout)
+        self.client = Client(f"http://{address}:{ports[0]}", args.rollout_timeout, self.key)
         deadline = time.monotonic() + args.rollout_timeout
         while not (self.client.is_healthy() or self.is_closed):
             statuses = wait_for([node.host.exit_status.remote() for node in self.nodes])

@@ -19,7 +19,10 @@ STAND_IN = """
     for name in ("--model-path", "--host", "--port", "--weight-version", "--node-rank"):
         parser.add_argument(name)
     known = vars(parser.parse_known_args()[0])
-    given = [*sys.argv[1:], os.environ.get("SGLANG_EXPORTED")]
+    *words, flag, key = sys.argv[1:]
+    assert (flag, key) == ("--api-key", os.environ["SGLANG_ADMIN_API_KEY"])
+    assert len(key) == 64 and key not in Path("/proc/self/cmdline").read_text()
+    given = [*words, os.environ.get("SGLANG_EXPORTED")]
     (seen / f"{os.getpid()}.json").write_text(json.dumps(given))
     if known.pop("node_rank") != "0":
         time.sleep(3600)

@@ -30,7 +30,7 @@ def serving(application, timeout=60):
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port).start())
     (thread := threading.Thread(target=loop.run_forever)).start()
     try:
-        yield Client(f"http://127.0.0.1:{port}", timeout)
+        yield Client(f"http://127.0.0.1:{port}", timeout, "key")
     finally:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
@@ -40,8 +40,17 @@ def serving(application, timeout=60):
 @pytest.fixture
 def engine(model, tmp_path):
     engine = embedded.Engine(str(shutil.copytree(model, tmp_path / "served")), "0")
-    with serving(engine.application()) as engine.client:
+    with serving(engine.application("key")) as engine.client:
         yield engine
+
+
+def test_every_route_needs_the_key(engine):
+    routes = [(x.method, x.resource.canonical) for x in engine.application("key").router.routes()]
+    assert len(routes) > 7
+    for headers in ({}, {"Authorization": "Bearer other"}):
+        with httpx.Client(base_url=engine.client.url, headers=headers, trust_env=False) as stranger:
+            assert {stranger.request(*route).status_code for route in routes} == {401}
+    assert engine.client.is_healthy()
 
 
 def assert_from(model, prompt, reply, temperature=1.0):
@@ -107,7 +116,7 @@ def test_weights_change_only_on_a_load(engine, model, tmp_path):
 
 
 def test_only_sglangs_routes_and_only_good_requests(engine):
-    assert {route.resource.canonical for route in engine.application().router.routes()} == {
+    assert {route.resource.canonical for route in engine.application("key").router.routes()} == {
         "/generate",
         "/pause_generation",
         "/continue_generation",
@@ -121,7 +130,7 @@ def test_only_sglangs_routes_and_only_good_requests(engine):
         with pytest.raises(AdapterError, match="refused /generate: 400") as caught:
             engine.client.generate(prompt, 0, **{"max_new_tokens": 1} | options)
         assert caught.type is AdapterError  # No restart would help.
-    assert httpx.post(f"{engine.client.url}/generate", content=b"{").status_code == 400
+    assert engine.client.http.post("/generate", content=b"{").status_code == 400
     assert engine.client.is_healthy()
 
 

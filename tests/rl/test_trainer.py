@@ -159,6 +159,7 @@ def test_layouts_change_nothing(model, cases, expected, ranks, layout):
     assert_matches(model, cases, expected, ranks, layout, runs)
 
 
+@pytest.mark.ci
 def test_the_npus_operators_change_nothing(model, cases, expected):
     layout = "--context-parallel-size 2 --expert-model-parallel-size 2 --moe-grouped-gemm"
     runs = [(-1, each) for each in PACKINGS]

@@ -11,6 +11,7 @@ from mindspeed_adapter.errors import AdapterError
 ATTEMPTS = 4
 PAUSE = 0.25  # Seconds before the second attempt. It doubles.
 CONNECT = 10
+KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # Unlike a flag, it shows in no list of processes.
 
 
 class EngineDown(AdapterError):
@@ -28,10 +29,11 @@ class Reply:
 class Client:
     """Safe to share among threads."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str) -> None:
         self.url, self.timeout = url, timeout
         self.http = httpx.Client(
             base_url=url,
+            headers={"Authorization": f"Bearer {key}"},
             timeout=httpx.Timeout(timeout, connect=CONNECT),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,  # A proxy for downloads must not carry the cluster's traffic.

@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import os
 import random
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from mindspeed_adapter.data.model_config import decode_config, reading_config
 from mindspeed_adapter.hf.files import plain_config
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
 from mindspeed_adapter.platforms.devices import default_device
+from mindspeed_adapter.rl.engine.client import KEY_VARIABLE
 from mindspeed_adapter.rl.engine.sampling import Request, generate
 
 BATCH = 128
@@ -45,8 +48,15 @@ class Engine:
         self.is_going, self.busy = asyncio.Event(), asyncio.Lock()
         self.is_going.set()
 
-    def application(self) -> web.Application:
-        application = web.Application(client_max_size=64 << 20)
+    def application(self, key: str) -> web.Application:
+        @web.middleware
+        async def require_key(request: web.Request, handler: Any) -> web.StreamResponse:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if not secrets.compare_digest(given, f"Bearer {key}".encode()):
+                return web.json_response({"error": "Unauthorized"}, status=401)
+            return await handler(request)
+
+        application = web.Application(client_max_size=64 << 20, middlewares=[require_key])
         posted = (self.generate, self.pause_generation, self.continue_generation, self.flush_cache)
         for handler in (*posted, self.update_weights_from_disk):
             application.router.add_post(f"/{handler.__name__}", handler)
@@ -156,10 +166,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("--weight-version", default="default")
     args = parser.parse_args(argv)
+    if not (key := os.environ.get(KEY_VARIABLE)):
+        parser.error(f"set {KEY_VARIABLE} to the key that every request must bear")
     logging.disable_progress_bar()
     if platforms.current().name == "cpu":
         compute_half_products_in_fp32()
-    application = Engine(args.model_path, args.weight_version).application()
+    application = Engine(args.model_path, args.weight_version).application(key)
     web.run_app(
         application, host=args.host, port=args.port, print=None, access_log=None, backlog=1024
     )

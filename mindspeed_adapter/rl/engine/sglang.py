@@ -3,8 +3,14 @@
 from packaging.version import Version
 
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.rl.engine.client import KEY_VARIABLE
 
 PREFIX = "--sglang-"
+# SGLang reads its admin key from the environment, and the key of its other routes only as a flag.
+LAUNCHER = (
+    f"import os, runpy, sys; sys.argv += ['--api-key', os.environ['{KEY_VARIABLE}']]; "
+    "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
+)
 Options = dict[str, list[str]]  # Without their dashes.
 
 # The launcher sets these, from the flag named.
@@ -14,6 +20,7 @@ MANAGED = {
     **dict.fromkeys(
         ("host", "port", "nnodes", "node-rank", "dist-init-addr", "base-gpu-id"), "Ray's placement"
     ),
+    **dict.fromkeys(("api-key", "admin-api-key"), "a random key of each engine's"),
 }
 # What SGLang 1.0 wants in place of the switches that it removed.
 REMOVED: dict[str, Options] = {
