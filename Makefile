@@ -34,9 +34,10 @@ test: venv
 recipes: venv
 	$(BIN)/python -m pytest -m recipe
 
-# The releases against each other, and then each feature once on the other ones.
+# The releases against each other, the longer end-to-end tests, and then each
+# feature once on the other ones.
 test-releases: venv
-	$(PYTEST) -m 'across and not slow'
+	$(PYTEST) -m '(across or ci) and not slow'
 	set -e; for release in $(or $(OTHERS),$(error No release is listed)); do \
 		MEGATRON=$$release $(PYTEST) -m releases; done
 

@@ -32,6 +32,7 @@ def test_portable(portable, case):
 
 
 @pytest.mark.parametrize("case", list(map(tiered, IN_LANE)))
+@pytest.mark.ci
 def test_npu_lane(lane, case):
     for found in lane:
         errors, kernels = found[case]
@@ -45,6 +46,7 @@ def test_a_wrong_gradient_is_seen(portable, fault):
     assert max(found[fault]["gradient"][0] for found in portable) > 100 * FP32["gradient"]
 
 
+@pytest.mark.ci
 def test_recomputation_repeats_the_dropout(ranks):
     for found in ranks:
         by_dropout, by_recomputation = found["dropout"]

@@ -1,5 +1,6 @@
 """Mamba2 against transformers on the NPU lane and in bf16, and a fault that must be seen."""
 
+import pytest
 import torch
 
 from mindspeed_adapter.patching import wrap
@@ -9,6 +10,7 @@ from tests.support.npu import run_on_npu
 from tests.support.parity import assert_parity, errors
 
 
+@pytest.mark.ci
 def test_in_the_npu_lane():
     assert_parity(mamba.reference(2), 2, CP2, CHEAP, run=run_on_npu)
 

@@ -1,5 +1,7 @@
 """Qwen3-MoE against transformers on the NPU lane, and a fault that must be seen."""
 
+import pytest
+
 from mindspeed_adapter.patching import wrap
 from tests.support import moe
 from tests.support.layouts import BOTH, CHEAP, GROUPED, OVERLAP
@@ -7,6 +9,7 @@ from tests.support.npu import run_on_npu
 from tests.support.parity import assert_parity, errors
 
 
+@pytest.mark.ci
 def test_fp32_through_the_npu_lane():
     flags = f"{BOTH} {OVERLAP} {CHEAP}"
     assert_parity(moe.reference(), 2, flags, run=run_on_npu)

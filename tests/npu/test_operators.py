@@ -132,6 +132,7 @@ CHEAP = "--recompute-norm --recompute-activation-function --loss-chunk-size 48"
     ],
     ids=["default", "TP2, recomputed", "three off", "the other three off"],
 )
+@pytest.mark.ci
 def test_a_llama_trains_right_on_exactly_these_kernels(world_size, flags, kernels, adam_calls):
     """The portable path is held to the same reference, within the same bounds."""
     outcome = run_on_npu(world_size, train_in_lane, llama.reference(), words(flags))

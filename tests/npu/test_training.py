@@ -25,6 +25,7 @@ def test_it_trains_as_on_the_cpu(name, chip, data_flags):
 
 
 @pytest.mark.parametrize("chip", ["A2", pytest.param("A5", marks=pytest.mark.slow)])
+@pytest.mark.ci
 def test_lora_trains_as_on_the_cpu(chip, data_flags, tmp_path):
     lora = "--lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2 --lora-fusion"
     rest = f"--bf16 {jobs.TP2} --use-ascend-coc {jobs.CHEAP} --tokenizer-type NullTokenizer"
@@ -49,6 +50,7 @@ def test_one_wrong_gradient_is_seen_however_small():
         "--async-save --swap-optimizer",
     ],
 )
+@pytest.mark.ci
 def test_it_resumes_to_the_same_figures_under_dropout(storage, data_flags, tmp_path):
     flags = words(COMMON, data_flags, jobs.LLAMA, jobs.FULL, storage, "--train-iters 3")
     flags += words(

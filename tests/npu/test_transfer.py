@@ -43,6 +43,7 @@ def without(data_flags):
         pytest.param([ADAPTER], "1", id="by its variable", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.ci
 def test_a_job_trains_and_saves_as_without_it(imports, variable, without, data_flags, tmp_path):
     env = {"TORCH_TRANSFER_TO_NPU": variable, platforms.VARIABLE: None}
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}

@@ -18,6 +18,7 @@ def test_the_import_is_cheap():
     assert not loaded & {"torch", "megatron", "transformers", "numpy"}
 
 
+@pytest.mark.ci
 def test_every_order_and_a_spawned_worker_give_the_same_model():
     adapter_first = run_python(SCRIPT, "adapter")
     assert "not installed" not in adapter_first.stderr
@@ -33,6 +34,7 @@ def test_every_order_and_a_spawned_worker_give_the_same_model():
 
 
 @pytest.mark.releases
+@pytest.mark.ci
 def test_a_bare_checkout_with_no_triton_and_a_broken_transformer_engine(tmp_path):
     shutil.copytree(megatron_folder(), tmp_path / "megatron")
     broken = "raise OSError('libcudart.so.13: cannot open shared object file')"

@@ -53,6 +53,7 @@ def test_a_bad_environment_is_named(monkeypatch, environ, cause):
         ("class npu: is_available = staticmethod(bool)", "sees no device"),
     ],
 )
+@pytest.mark.ci
 def test_a_broken_torch_npu_ends_the_launch(monkeypatch, tmp_path, source, cause):
     monkeypatch.undo()
     path = [write_files(tmp_path, {"torch_npu/__init__.py": source})]

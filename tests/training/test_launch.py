@@ -126,6 +126,7 @@ def test_two_nodes_without_shared_storage(nodes, data_flags):
     assert all(list(folder.glob("text_text_document/cache/*/*.npy")) for folder in nodes)
 
 
+@pytest.mark.ci
 def test_a_file_missing_on_one_node_ends_both(nodes):
     (nodes[1] / "text_text_document.idx").unlink()
     for node in torchrun(1, LAUNCHER, TINY, LOCAL_DATA, folders=nodes, timeout=150):
