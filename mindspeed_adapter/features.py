@@ -23,12 +23,19 @@ Status = Literal["implemented", "alias", "no-effect", "refused"]
 Config = Literal["model", "optimizer"]
 Check = Callable[[Any], Iterable[str]]
 
+
+def is_loaded(package: str) -> bool:
+    """Whether the real one is. `compat/` has a `transformer_engine` that only frameworks see."""
+    module = sys.modules.get(package)
+    return bool(module) and not hasattr(module, "IS_PLACEHOLDER")
+
+
 ON_CPU = Condition("cpu", lambda: platforms.current().name == "cpu")
 ON_NPU = Condition("npu", lambda: platforms.current().name == "npu")
 OFF_CUDA = Condition("npu, cpu", lambda: platforms.current().name != "cuda")
 CUDA_PACKAGES = ("transformer_engine", "apex")
 # Megatron has tried to import these by the time that any of its modules is patched.
-WITHOUT_TE = Condition("no Transformer Engine", lambda: not sys.modules.get("transformer_engine"))
+WITHOUT_TE = Condition("no Transformer Engine", lambda: not is_loaded("transformer_engine"))
 WITHOUT_TE_OR_APEX = Condition(
     "no Transformer Engine or Apex", lambda: WITHOUT_TE.holds() and not sys.modules.get("apex")
 )
@@ -114,7 +121,9 @@ class Feature:
         self.refusals.append(function)
         return function
 
-    def refuse_flags(self, table: refused.Table, when: Condition | None = None) -> None:
+    def refuse_flags(
+        self, table: refused.Table, when: Condition | None = None, in_configs: bool = True
+    ) -> None:
         for reason, row in refused.rows(table):
             for each in row:
                 parsing = {"dest": each.dest, "nargs": "*", "default": each.accepted or None}
@@ -122,9 +131,10 @@ class Feature:
                 self.flags.append(Flag(each.name, "refused", reason, parsing if is_ours else None))
 
         @self.refuse
-        @self.check_config
         def refuse(settings: Any) -> Iterable[str]:
             return refused.problems(table, settings) if when is None or when.holds() else ()
+
+        self.config_checks += [refuse] * in_configs
 
     def check_config[F: Check](self, function: F) -> F:
         """Yield problems with a `TransformerConfig`, however it was made."""

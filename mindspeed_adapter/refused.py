@@ -139,6 +139,28 @@ IN_RL = {
         --fix-router --moe-expert-capacity-factor --moe-input-jitter-eps --moe-router-force-biased
         --moe-router-force-load-balancing""",
 }
+# MindSpeed's own options, which a launch's parser does not know and a framework may hand over.
+IN_FRAMEWORKS = {
+    "It changes what is computed, and is not implemented. Remove it.": """
+        --alibi-fusion-attn-type --alibi-diagonal-opposite --pre-tockens:65536 --next-tockens
+        --optimizer-selection:fused_adamw --use-ema --quant-grads --quant-states --qad-enable
+        --moe-model-type:megatron_moe --moe-use-sinkhorn --noisy-gate-policy
+        --fp8-reuse-quantized-weight --use-dsa-absorb --use-fused-sparse-flash-attention
+        --use-flash-attn-npu-batch-invariant --dist-train --optimized-mbs-list""",
+    "Set Megatron's own fields for MLA and YaRN instead.": """
+        --multi-head-latent-attention --qk-nope-head-dim --qk-rope-head-dim --yarn-scaling-factor:1
+        --rope-scaling-beta-fast:32 --rope-scaling-beta-slow:1""",
+}
+ONLY_FASTER = """
+    adaptive_memory_optimization adaptive_recompute_device_swap async_log_allreduce
+    attention_mask_on_cpu compress_activation compress_dense compress_optimizer enable_zero3
+    hccl_group_buffer hccl_group_buffer_adaptive jit_compile layerzero megatron_cp_in_bnsd
+    moe_adaptive_recompute_activation moe_allgather_overlap_comm moe_alltoall_mc2 moe_bmm_mc2
+    moe_unperm2_mem_optim_swap moe_zero_memory_num_layers optimize_send_recv_comm
+    optimize_vpp_send_recv_comm param_and_grad_buffer_pad reset_bucket_group_order smart_swap
+    swap_layer_input use_fusion_attn_v2 use_nanopipe use_nd_matmul use_pipe_experts
+    use_ulysses_allgather_kv virtual_optimizer balanced_moe_experts enable_expert_placement
+"""
 IN_PREPROCESS = {
     "Split the text beforehand, and give each document as a list of sentences.": """
         --split-sentences --keep-newlines --lang""",

@@ -14,8 +14,11 @@ WRAPPERS = {
     "parse_args": "note_typed_flags count_real_layers",
     "validate_args": """prepare_data take_model_options drop_gloo_groups translate_and_check
         skip_gpu_generation_checks""",
-    "TransformerConfig.__post_init__": """choose_dispatcher drop_missing_fusions check_config
-        set_fields""",
+    "TransformerConfig.__post_init__": """take_repatched_options choose_dispatcher
+        drop_missing_fusions check_config set_fields""",
+    "OptimizerConfig.__post_init__": "take_repatched_options accept_without_te",
+    "OptimizerConfig.validate": "take_repatched_options accept_without_te",
+    "OptimizerConfig.finalize_optimizer_config": "take_repatched_options accept_without_te",
     "GPTModel.__init__": """adapt_model read_before_norms one_rotary_table scale_frequencies
         draw_whole_tensors""",
     "HybridModel.__init__": "adapt_model draw_whole_tensors build_local_stack",
@@ -36,6 +39,7 @@ WRAPPERS = {
 }
 # Each may read what an earlier one has written.
 TRANSLATORS = """
+    launch_local_layers
     make_hccl_deterministic outlast_hccl evaluate_only_at_the_end resolve_mindspeed_spec
     translate_tokenizer imply_megatron_flags to_upstream_layout merge_profiler_flags
     follow_swiglu_switch follow_coc_synonyms extend_experts_over_tp follow_dispatch_synonyms

@@ -54,6 +54,7 @@ def load_checked(
     """`upstream` is a call of Megatron's `load_checkpoint`."""
     args = get_args()
     root = load_dir if isinstance(load_dir, str) else getattr(args, load_arg)
+    resume.record_layout(ddp_model, args)
     with ExitStack() as stack:
         # Other libraries store these, so there are no files to look at.
         if not args.enable_msc and args.non_persistent_ckpt_type != "local":

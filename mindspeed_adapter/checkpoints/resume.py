@@ -13,6 +13,7 @@ from mindspeed_adapter.checkpoints.legacy.experts import is_grouped
 from mindspeed_adapter.checkpoints.legacy.latent import has_fused_latents
 from mindspeed_adapter.checkpoints.names import CONVOLUTION, local_name, weight_names
 from mindspeed_adapter.checkpoints.pickles import load_file, require_whole, unread_problems
+from mindspeed_adapter.checkpoints.ranks import gather
 from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.messages import log_rank_0, script_flag
 
@@ -94,7 +95,14 @@ def _has_fused_norms(keys: list[str]) -> bool:
 
 
 def _uses_te(args: Any) -> bool:
-    return args.transformer_impl == "transformer_engine" and not getattr(args, "without_te", False)
+    is_asked = args.transformer_impl == "transformer_engine"
+    return getattr(args, "has_te_layout", is_asked and not getattr(args, "without_te", False))
+
+
+def record_layout(chunks: list, args: Namespace) -> None:
+    """A `--spec` may name Transformer Engine's layers under any flags. A collective."""
+    names = [name for chunk in chunks for name, _ in chunk.named_parameters()]
+    args.has_te_layout = any(gather(any(".layer_norm_" in x or is_grouped(x) for x in names)))
 
 
 def _has_expert_optimizer(args: Any) -> bool:

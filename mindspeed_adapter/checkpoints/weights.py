@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.training import global_vars
 
-from mindspeed_adapter.checkpoints.legacy.experts import STACKED, ungrouped
+from mindspeed_adapter.checkpoints.legacy.experts import STACKED, sequential_name, ungrouped
 from mindspeed_adapter.checkpoints.legacy.extended import check_stacks
 from mindspeed_adapter.checkpoints.legacy.latent import unfused
 from mindspeed_adapter.checkpoints.names import (
@@ -42,14 +42,17 @@ def fit_rank_file(
                 "saved with."
             )
         for key, chunk in zip(keys, chunks, strict=True):
-            own = chunk.state_dict()
-            names = {local_name(name): name for name in own}
-            weights = {names.get(local_name(n), local_name(n)): x for n, x in state[key].items()}
+            # Compared under the names of the local layers, whichever the model has.
+            whole = chunk.state_dict()
+            names = {sequential_name(local_name(name)): name for name in whole}
+            own = {local: whole[name] for local, name in names.items()}
+            weights = {local_name(name): x for name, x in state[key].items()}
             tp = mpu.get_tensor_model_parallel_group()
             weights = unfused(weights, chunk.config, tp.rank(), tp.size())
             if any(map(STACKED.fullmatch, weights)):
                 check_stacks(path, state.get("args"), global_vars.get_args())
-            state[key] = _fit(ungrouped(weights, own), own, path, strict, allow_unused)
+            fitted = _fit(ungrouped(weights, own), own, path, strict, allow_unused)
+            state[key] = {names[local]: x for local, x in fitted.items()}
     if getattr(chunks[0], "share_embeddings_and_output_weights", False):
         _check_tied_copies([state[key] for key in keys], path)
 

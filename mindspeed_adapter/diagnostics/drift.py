@@ -3,6 +3,7 @@
 import importlib
 import json
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 
 from mindspeed_adapter.patches.releases import megatron_folder, megatron_version
@@ -42,8 +43,9 @@ def find_drift() -> list[str]:
 
 
 def apply_all() -> None:
-    """Import every patched module, so that each patch meets its target."""
-    for module in dict.fromkeys(patch.module for patch in PATCHES if patch.fits_release()):
+    """Import every patched module, so that each patch meets its target. Frameworks are optional."""
+    own = [x for x in PATCHES if x.fits_release() and find_spec(x.package)]
+    for module in dict.fromkeys(patch.module for patch in own):
         importlib.import_module(module)
 
 

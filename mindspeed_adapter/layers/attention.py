@@ -33,13 +33,13 @@ def is_flash(config: Any) -> bool:
 class CoreAttention:
     """Builds what the config asks for. A class, since `build_module` does not call a function."""
 
-    def __new__(cls, config: Any, **options: Any) -> Any:
+    def __new__(cls, config: Any, *args: Any, **options: Any) -> Any:
         if is_flash(config):
-            return FlashAttention(config, **options)
+            return FlashAttention(config, *args, **options)
         # MLA passes its head widths, which Megatron's class does not take. Its output needs one.
         options.pop("k_channels", None)
         width = options.pop("v_channels", config.kv_channels)
-        plain = DotProductAttention(config, **options)
+        plain = DotProductAttention(config, *args, **options)
         plain.hidden_size_per_partition = plain.num_attention_heads_per_partition * width
         return plain
 

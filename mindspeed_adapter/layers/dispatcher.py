@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.layers.experts import GroupedExperts
+from mindspeed_adapter.layers.experts import Grouped
 from mindspeed_adapter.ops.permute import permute, permute_scalars, unpermute
 from mindspeed_adapter.parallel.expert_plan import ExpertPlanner, Stage
 from mindspeed_adapter.parallel.round_trip import RoundTrip
@@ -41,10 +41,10 @@ class StagedDispatcher(MoETokenDispatcher):
 
     def adopt(self, layer: MoELayer) -> None:
         """Call this once the layer has built its experts."""
-        if self.overlaps and not isinstance(layer.experts, GroupedExperts):
+        if self.overlaps and not isinstance(layer.experts, Grouped):
             raise AdapterError(
                 f"--moe-alltoall-overlap-comm cannot run the {type(layer.experts).__name__} that "
-                "this spec builds. Remove the flag, or take the experts from LocalSpecProvider."
+                "this spec builds. Remove the flag, or ask the spec for grouped experts."
             )
         layer.shared_expert_overlap = self.overlaps or self.config.moe_shared_expert_overlap
 
@@ -91,7 +91,7 @@ class StagedDispatcher(MoETokenDispatcher):
         return output if shared is None else output + shared
 
     def _prepare(self, layer: MoELayer, stage: Stage) -> Compute:
-        if isinstance(layer.experts, GroupedExperts):
+        if isinstance(layer.experts, Grouped):
             return layer.experts.prepare(stage.experts, stage.groups, defer=self.overlaps)
         return lambda rows, probs: layer.experts(rows, torch.tensor(stage.groups.sizes), probs)[0]
 

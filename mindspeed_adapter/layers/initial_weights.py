@@ -19,7 +19,7 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from mindspeed_adapter import platforms
-from mindspeed_adapter.layers.replicated_linear import ReplicatedLinear
+from mindspeed_adapter.layers.te.linear import TELinear
 from mindspeed_adapter.patching.swap import swapped
 
 Method = Callable[[Tensor], Any]
@@ -75,8 +75,8 @@ def _other_methods(model: Any) -> dict[Tensor, Method]:
         if name == "output_layer.weight" and model.share_embeddings_and_output_weights:
             found[parameter] = config.embedding_init_method
     for module in model.modules():
-        if isinstance(module, ReplicatedLinear):
-            found[module.weight] = config.init_method
+        if isinstance(module, TELinear) and module.local_class is None:
+            found[module.weight] = module.init_method
         elif hasattr(module, "A_log") and hasattr(module, "conv1d_weight"):  # Mamba2's own ranges.
             bound = config.mamba_d_conv**-0.5
             uniform = partial(torch.nn.init.uniform_, a=-bound, b=bound)

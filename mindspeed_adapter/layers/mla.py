@@ -16,8 +16,8 @@ from torch import Tensor
 
 from mindspeed_adapter.layers.overlapped_linear import column_by_block
 from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
-from mindspeed_adapter.layers.replicated_linear import ReplicatedLinear
 from mindspeed_adapter.layers.rope import rotate
+from mindspeed_adapter.layers.te.linear import TELinear
 from mindspeed_adapter.layers.token_layout import get_cu_seqlens, packed_freqs
 from mindspeed_adapter.patching.swap import swapped
 
@@ -51,6 +51,12 @@ class MLASelfAttention(MultiLatentAttention):
                 tp_group=self.tp_group,
             )
 
+        def whole(width: int) -> TELinear:
+            options = {"config": config, "init_method": config.init_method, "bias": False}
+            return TELinear(
+                hidden, width, parallel_mode="duplicated", tp_group=self.tp_group, **options
+            )
+
         def norm(spec: Any, size: int) -> Any:
             return build_module(
                 spec, config=config, hidden_size=size, eps=config.latent_norm_epsilon
@@ -59,11 +65,9 @@ class MLASelfAttention(MultiLatentAttention):
         if q_rank is None:
             self.linear_q_proj = to_heads(submodules.linear_q_proj, hidden, self.q_head_dim)
         else:
-            self.linear_q_down_proj = ReplicatedLinear(hidden, q_rank, config)
+            self.linear_q_down_proj = whole(q_rank)
             self.linear_q_up_proj = to_heads(submodules.linear_q_up_proj, q_rank, self.q_head_dim)
-        self.linear_kv_down_proj = ReplicatedLinear(
-            hidden, kv_rank + config.qk_pos_emb_head_dim, config
-        )
+        self.linear_kv_down_proj = whole(kv_rank + config.qk_pos_emb_head_dim)
         self.linear_kv_up_proj = to_heads(
             submodules.linear_kv_up_proj, kv_rank, config.qk_head_dim + config.v_head_dim
         )

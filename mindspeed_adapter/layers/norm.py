@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+from torch.nn import Parameter
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.ops.rms_norm import rms_norm
@@ -14,29 +16,39 @@ class Norm(torch.nn.Module):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()
-        if config.normalization not in ("RMSNorm", "LayerNorm"):
-            raise AdapterError(f"Unknown norm {config.normalization}. Use RMSNorm or LayerNorm.")
         self.config, self.eps = config, eps
-        self.weight = self._parameter(hidden_size, 0 if config.layernorm_zero_centered_gamma else 1)
-        self.bias = self._parameter(hidden_size, 0) if config.normalization == "LayerNorm" else None
+        self.weight, self.bias = norm_parameters(config, hidden_size)
 
-    def _parameter(self, size: int, value: float) -> torch.nn.Parameter:
-        device = None if self.config.use_cpu_initialization else default_device()
-        data = torch.full((size,), value, dtype=self.config.params_dtype, device=device)
-        parameter = torch.nn.Parameter(data)
+    def forward(self, x: Tensor) -> Tensor:
+        return normalize(self.config, self.weight, self.bias, self.eps, x)
+
+
+def norm_parameters(config: TransformerConfig, size: int) -> tuple[Parameter, Parameter | None]:
+    """A norm's weight and bias."""
+    if config.normalization not in ("RMSNorm", "LayerNorm"):
+        raise AdapterError(f"Unknown norm {config.normalization}. Use RMSNorm or LayerNorm.")
+    device = None if config.use_cpu_initialization else default_device()
+
+    def filled(value: float) -> Parameter:
+        parameter = Parameter(torch.full((size,), value, dtype=config.params_dtype, device=device))
         # Each rank sees only its own tokens. The mark makes Megatron sum the gradients over TP.
-        vars(parameter)["sequence_parallel"] = self.config.sequence_parallel
+        vars(parameter)["sequence_parallel"] = config.sequence_parallel
         return parameter
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """x: [..., H]. The output has the weight's dtype, also for an fp32 residual stream."""
-        weight: torch.Tensor = self.weight
-        x = x.to(weight.dtype)
-        if self.config.layernorm_zero_centered_gamma:
-            weight = weight.float() + 1  # In bf16, the sum would round small weights away.
-        if self.bias is None and self.config.use_fused_rmsnorm:
-            return rms_norm(x, weight, self.eps)
-        wide = x.to(weight.dtype)
-        if self.bias is None:
-            return F.rms_norm(wide, weight.shape, weight, self.eps).to(x.dtype)
-        return F.layer_norm(wide, weight.shape, weight, self.bias.to(weight), self.eps).to(x.dtype)
+    weight = filled(0 if config.layernorm_zero_centered_gamma else 1)
+    return weight, filled(0) if config.normalization == "LayerNorm" else None
+
+
+def normalize(
+    config: TransformerConfig, weight: Tensor, bias: Tensor | None, eps: float, x: Tensor
+) -> Tensor:
+    """x: [..., H]. The output has the weight's dtype, also for an fp32 residual stream."""
+    x = x.to(weight.dtype)
+    if config.layernorm_zero_centered_gamma:
+        weight = weight.float() + 1  # In bf16, the sum would round small weights away.
+    if bias is None and config.use_fused_rmsnorm:
+        return rms_norm(x, weight, eps)
+    wide = x.to(weight.dtype)
+    if bias is None:
+        return F.rms_norm(wide, weight.shape, weight, eps).to(x.dtype)
+    return F.layer_norm(wide, weight.shape, weight, bias.to(weight), eps).to(x.dtype)

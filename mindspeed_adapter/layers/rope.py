@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.models.common.embeddings import RotaryEmbedding, rope_utils
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
@@ -11,6 +11,11 @@ from mindspeed_adapter.ops.rope import rope
 
 # Every layer rotates by the same angles, so the last cosines and sines serve the whole step.
 _last: tuple[Any, tuple, Tensor, Tensor] | None = None
+
+
+def has_other_formula() -> bool:
+    """Whether a framework has put its rotation in Megatron's place, such as to scale it."""
+    return rope_utils._apply_rotary_pos_emb_bshd.__module__ != rope_utils.__name__
 
 
 def rotate(

@@ -25,8 +25,13 @@ def choose_layout(config: Any) -> None:
     """The one place where the layout is decided. It runs when a model is built."""
     global _is_contiguous
     if config.context_parallel_size > 1:
-        is_asked = config.attention_mask_type == "general"
-        _is_contiguous = is_asked or config.context_parallel_algo in CONTIGUOUS_ALGORITHMS
+        _is_contiguous = asks_for_slices(config)
+
+
+def asks_for_slices(config: Any) -> bool:
+    is_general = config.attention_mask_type == "general"
+    is_asked = is_general or config.context_parallel_algo in CONTIGUOUS_ALGORITHMS
+    return is_asked and config.context_parallel_size > 1
 
 
 def is_contiguous() -> bool:
@@ -107,18 +112,34 @@ def shard_batch(batch: dict[str, Any], group: Any) -> dict[str, Any]:
 def packed_freqs(freqs: Tensor, tokens: int, cu_seqlens: Tensor, group: Any) -> Tensor:
     """The rotary angles of a rank's `tokens`, from a table [at least the longest document, ...].
 
-    As in Megatron, a table as long as the packed sequence has a row for each token.
+    As in Megatron, a table as long as the packed sequence has a row for each token. Angles that
+    the caller has picked for this rank's tokens are returned as they are.
     """
     global _last_freqs
     layout = token_layout(tokens * get_pg_size(group), group, cu_seqlens)
-    used = _on_host(cu_seqlens)[-1]
-    index = _freq_rows(layout, get_pg_rank(group), len(freqs), used, freqs.device)
     # The same tensor for every layer lets the fused operator reuse its cosines and sines.
     key = (layout, torch.is_inference_mode_enabled())
     last = _last_freqs
     if freqs.requires_grad or last is None or last[0] is not freqs or last[1] != key:
-        last = _last_freqs = (freqs, key, freqs.index_select(0, index))
+        picked, used = freqs, _on_host(cu_seqlens)[-1]
+        if len(freqs) != tokens or (tokens != used and _is_table(freqs)):
+            index = _freq_rows(layout, get_pg_rank(group), len(freqs), used, freqs.device)
+            picked = freqs.index_select(0, index)
+        last = _last_freqs = (freqs, key, picked)
     return last[2]
+
+
+def _is_table(freqs: Tensor) -> bool:
+    """Whether row i has the angles of position i, which are i times those of position 1.
+
+    Lengths cannot tell a table from picked angles, but values can. Picked angles have that form
+    only if the positions are 0, 1, 2 and so on, and then either reading gives the same angles.
+    """
+    rows = freqs.detach().flatten(1).float()
+    if len(rows) < 2:
+        return True
+    steps = rows.diff(dim=0, prepend=-rows[1:2]) - rows[1]
+    return bool(steps.abs().amax() < rows[1].abs().amax() / 2)
 
 
 @functools.lru_cache(64)

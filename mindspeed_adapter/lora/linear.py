@@ -9,26 +9,33 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core import mpu, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.ssm.utils import _split_tensor_factory
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from mindspeed_adapter.layers.replicated_linear import ReplicatedLinear
+from mindspeed_adapter.layers.te.grouped import TEGroupedLinear
+from mindspeed_adapter.layers.te.linear import Linear
 
-LINEARS = (ColumnParallelLinear, RowParallelLinear, ReplicatedLinear)
+LINEARS = (ColumnParallelLinear, RowParallelLinear, Linear)
 BY_ROW = ("lora_B", "weight", "bias")
 
 
-def adapt(linear: Any, config: Any, partition_sizes: list[int], seed: int) -> None:
-    """`blocks` are the rows of the projections that this rank's weight joins, if it joins any."""
-    weight, sharded = linear.weight, None
+def adapt(
+    linear: Any, config: Any, partition_sizes: list[int], seed: int, suffix: str = ""
+) -> None:
+    """`partition_sizes` are the rows of the projections that this rank's weight joins, if any.
+
+    `suffix` is an expert's number, in a layer that holds several.
+    """
+    weight, sharded = getattr(linear, f"weight{suffix}"), None
     rows, columns = weight.shape
     rank, size = 0, 1
-    if isinstance(linear, RowParallelLinear):
+    kind = getattr(linear, "local_class", None) or type(linear)
+    if issubclass(kind, RowParallelLinear):
         sharded, rank, size = "lora_A", linear.tp_group.rank(), linear.tp_group.size()
-    elif isinstance(linear, ColumnParallelLinear):
+    elif issubclass(kind, ColumnParallelLinear):
         sharded = "lora_B"
     # As PEFT starts. Drawn whole and on the host, so that the layout does not change it.
     bound, generator = (columns * size) ** -0.5, torch.Generator().manual_seed(seed)
@@ -46,7 +53,7 @@ def adapt(linear: Any, config: Any, partition_sizes: list[int], seed: int) -> No
                 "partition_sizes",
             ]
         vars(parameter).update({mark: vars(weight)[mark] for mark in marks if mark in vars(weight)})
-        linear.register_parameter(name, parameter)
+        linear.register_parameter(name + suffix, parameter)
     linear.lora_sharded, linear.lora_partition_sizes = sharded, partition_sizes
     linear.lora_scale, linear.lora_fusion = config.lora_alpha / config.lora_r, config.lora_fusion
     linear.__class__ = _adapted_class(linear.__class__)
@@ -54,15 +61,17 @@ def adapt(linear: Any, config: Any, partition_sizes: list[int], seed: int) -> No
 
 @functools.cache
 def _adapted_class(base: type) -> type:
+    if issubclass(base, Adapted):
+        return base
     return type(f"Adapted{base.__name__}", (Adapted, base), {})
 
 
 class Adapted:
     """Stands before the layer's own class, which still does the collectives around the matmul."""
 
-    def factors(self: Any) -> tuple[Tensor, Tensor]:
+    def factors(self: Any, suffix: str = "") -> tuple[Tensor, Tensor]:
         """A and B. Each rank sees a part of the whole factor's gradient, so backward sums it."""
-        A, B = self.lora_A, self.lora_B
+        A, B = getattr(self, f"lora_A{suffix}"), getattr(self, f"lora_B{suffix}")
         if self.lora_sharded is None or self.tp_group.size() == 1:
             return A, B
         share = tensor_parallel.copy_to_tensor_model_parallel_region
@@ -100,18 +109,18 @@ class Adapted:
     ) -> dict[str, Any]:
         name = self.lora_sharded
         axes = {"lora_A": {"lora_A": 1, "weight": 1}, "lora_B": dict.fromkeys(BY_ROW, 0), None: {}}
-        state = make_sharded_tensors_for_checkpoint(
-            self.state_dict(keep_vars=True),
-            prefix,
-            axes[name],
-            sharded_offsets,
-            tp_group=self.tp_group if name else mpu.get_tensor_model_parallel_group(),
-            dp_cp_group=metadata["dp_cp_group"],
-        )
-        if self.lora_partition_sizes:
-            suffixes = [str(index) for index in range(len(self.lora_partition_sizes))]
-            sharded = state[prefix + name]
-            state[prefix + name] = _split_tensor_factory(
-                sharded, self.lora_partition_sizes, suffixes, 0
+        if isinstance(self, TEGroupedLinear):
+            state = self._sharded_state_dict_grouped(axes[name], prefix, sharded_offsets, metadata)
+        else:
+            state = make_sharded_tensors_for_checkpoint(
+                self.state_dict(keep_vars=True),
+                prefix,
+                axes[name],
+                sharded_offsets,
+                tp_group=self.tp_group,
+                dp_cp_group=metadata["dp_cp_group"],
             )
+        sizes = vars(self)["lora_partition_sizes"]
+        for key in [key for key in state if sizes and key.startswith(f"{prefix}{name}")]:
+            state[key] = _split_tensor_factory(state[key], sizes, [*map(str, range(len(sizes)))], 0)
         return state

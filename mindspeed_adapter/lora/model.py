@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.layers.te.grouped import TEGroupedLinear
 from mindspeed_adapter.lora.linear import LINEARS, adapt
 from mindspeed_adapter.messages import script_flag
 
@@ -25,13 +26,14 @@ def add_adapters(model: Any) -> None:
     model.requires_grad_(False)
     if not model.vp_stage:
         _seen.clear()
-    for number, name, linear in _linears(model):
+    for number, name, linear, suffix in _linears(model):
         _seen.add(name)
         if any(_matches(name, target) for target in config.lora_target_modules):
             # Megatron gives each pipeline stage a seed of its own.
             start = script_flag("seed") or torch.initial_seed()
             seed = zlib.crc32(f"{start} {number} {name}".encode())
-            adapt(linear, config, _partition_sizes(name, linear, config), seed)
+            sizes = _partition_sizes(name, getattr(linear, f"weight{suffix}"), config)
+            adapt(linear, config, sizes, seed, suffix)
     for module in model.modules():
         if hasattr(module, "expert_bias"):  # An adapter could not carry its updates.
             module.frozen_expert_bias = True
@@ -46,11 +48,16 @@ def _needing_gradient(module: Any, inputs: Any, output: torch.Tensor) -> torch.T
     return output.requires_grad_() if torch.is_grad_enabled() else output
 
 
-def _linears(model: Any) -> Iterator[tuple[int, str, Any]]:
+def _linears(model: Any) -> Iterator[tuple[int, str, Any, str]]:
+    """Each one's layer number, its name among local layers, its module, and its suffix there."""
     for layer in model.decoder.layers:
         for name, module in layer.named_modules():
             if isinstance(module, LINEARS):
-                yield layer.layer_number, _with_global_expert(name, layer), module
+                yield layer.layer_number, _with_global_expert(name, layer), module, ""
+            elif isinstance(module, TEGroupedLinear):
+                for _, suffix in module.experts(slice(None)):
+                    own = name.replace(".linear_", f".local_experts.{suffix}.linear_")
+                    yield layer.layer_number, _with_global_expert(own, layer), module, suffix
 
 
 def _with_global_expert(name: str, layer: Any) -> str:
@@ -65,10 +72,10 @@ def _matches(name: str, target: str) -> bool:
     return (own == last or (last == "linear_qkv" and own in LATENT)) and set(holders) <= set(path)
 
 
-def _partition_sizes(name: str, linear: Any, config: Any) -> list[int]:
+def _partition_sizes(name: str, weight: Any, config: Any) -> list[int]:
     if name.endswith("linear_fc1") and config.gated_linear_unit:
-        return [len(linear.weight) // 2] * 2
-    return list(getattr(linear.weight, "partition_sizes", ()))
+        return [len(weight) // 2] * 2
+    return list(getattr(weight, "partition_sizes", ()))
 
 
 def _check_targets(targets: list[str], pipeline: dist.ProcessGroup) -> None:

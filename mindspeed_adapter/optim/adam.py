@@ -25,7 +25,8 @@ class FusedAdam(torch.optim.Adam):
     def __init__(
         self, params: Any, *, adam_w_mode: bool = True, use_kernel: bool = True, **options: Any
     ) -> None:
-        super().__init__(params, **options)
+        # Megatron's default is None, and its scheduler then sets each group's rate.
+        super().__init__(params, options.pop("lr", None) or 0.0, **options)
         self.adam_w_mode, self.use_kernel = adam_w_mode, use_kernel
         for group in self.param_groups:
             group["bias_correction"] = True  # Transformer Engine reads it from a checkpoint.

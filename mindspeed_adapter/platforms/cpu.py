@@ -53,6 +53,13 @@ class Stream(contextlib.nullcontext):
     def synchronize(self) -> None: ...
 
 
+class NoDevices(int):
+    """A count of 0, by which every rank's device is number 0."""
+
+    def __rmod__(self, rank: int) -> int:
+        return 0
+
+
 _STREAM = Stream()
 
 
@@ -63,6 +70,7 @@ def _constant(value: Any) -> Callable[..., Any]:
 is_available = is_current_stream_capturing = _constant(False)
 # A device, not an index: it stays valid in calls that no redirect sees.
 current_device = _constant(torch.device("cpu"))
+device_count, get_device_name = NoDevices, _constant("CPU")
 current_stream = default_stream = _constant(_STREAM)
 stream = device = _constant(contextlib.nullcontext())
 set_device = set_stream = synchronize = empty_cache = reset_peak_memory_stats = _constant(None)

@@ -17,6 +17,7 @@ from mindspeed_adapter.features import (
     features,
     refusals,
 )
+from mindspeed_adapter.frameworks import take_options
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patches.order import turn
 from mindspeed_adapter.patching.fields import add_fields, change_defaults
@@ -26,6 +27,7 @@ feature = Feature("arguments", retire="Megatron has a plug-in interface for flag
 
 CONFIG = "megatron.core.transformer.transformer_config"
 FIELDS = "The adapter's options are fields of the config, so Python callers can set them."
+REPATCHED = "A framework hands MindSpeed's options to `repatch`, and builds the config itself."
 # Megatron divides by these, some only after the first step.
 POSITIVE = """
     num_layers hidden_size num_attention_heads seq_length
@@ -145,6 +147,13 @@ def extend_config(cls: type) -> None:
     add_fields(cls, {flag.dest: flag.default for flag in all_flags() if flag.config == kind})
     for each in features():
         change_defaults(cls, each.defaults)
+
+
+@feature.wrap(f"{CONFIG}:TransformerConfig.__post_init__", REPATCHED)
+@feature.wrap("megatron.core.optimizer.optimizer_config:OptimizerConfig.__post_init__", REPATCHED)
+def take_repatched_options(original: Callable, self: Any) -> None:
+    take_options(self)
+    original()
 
 
 @feature.wrap(

@@ -30,7 +30,7 @@ feature.flag(
 
 @feature.translate
 def record_the_layers(args: Namespace) -> None:
-    # The arguments are saved, and --transformer-impl does not tell which layers were built.
+    # The arguments are saved, and this also marks a checkpoint as the adapter's.
     args.without_te = WITHOUT_TE.holds()
 
 

@@ -82,6 +82,7 @@ def save_atomically(
     from megatron.training import get_args
 
     from mindspeed_adapter.checkpoints.folder import RELEASE
+    from mindspeed_adapter.checkpoints.resume import record_layout
     from mindspeed_adapter.checkpoints.saving import finish, require_finite, saving
     from mindspeed_adapter.optim.build import fill_state
 
@@ -89,7 +90,7 @@ def save_atomically(
     require_finite(model, iteration)
     for each in getattr(optimizer, "chained_optimizers", ()):  # Every step so far may be skipped.
         fill_state(each.optimizer)
-    args = get_args()
+    record_layout(model, args := get_args())
     is_local = non_persistent_ckpt and args.non_persistent_ckpt_type != "global"
     if args.enable_msc or args.async_save or is_local:
         return original()  # Other libraries store these.

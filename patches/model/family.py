@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mindspeed_adapter.features import WITHOUT_TE, Feature
+from mindspeed_adapter.features import Feature
 from mindspeed_adapter.messages import script_flag
 
 feature = Feature("family", retire="The spec provider can be chosen from outside.")
@@ -51,12 +51,6 @@ def count_for_family(original: Callable, batch_size: int, total_real_tokens_in_b
     "their norms under other keys than Transformer Engine's do.",
     retire="The local layers have Transformer Engine's sharding and keys.",
 )
-@feature.replace(
-    f"{SPECS}:get_gpt_layer_with_transformer_engine_submodules",
-    "`--transformer-impl transformer_engine` builds the local layers, with the fused operators.",
-    retire="Megatron falls back to its local layers.",
-    when=WITHOUT_TE,
-)
 def build_submodules(
     num_experts: int | None,
     moe_grouped_gemm: bool,
@@ -69,6 +63,8 @@ def build_submodules(
     """Megatron ignores `fp8` too, and a norm reads `normalization` from the config."""
     from mindspeed_adapter.layers.provider import layer_submodules
 
+    # Megatron's builders of a launch's model pass this on only to Transformer Engine's spec.
+    qk_l2_norm = qk_l2_norm or bool(script_flag("qk_l2_norm"))
     attention = (qk_layernorm, qk_l2_norm, multi_latent_attention)
     return layer_submodules(num_experts, moe_grouped_gemm, *attention)
 

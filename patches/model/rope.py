@@ -105,10 +105,12 @@ def fused_rope(
     max_seqlen: int | None = None,
 ) -> Any:
     """`cp_group` and `max_seqlen` serve only a packed sequence."""
-    from mindspeed_adapter.layers.rope import rotate
+    from mindspeed_adapter.layers.rope import has_other_formula, rotate
 
     # `apply_rope_fusion` stays on only where Transformer Engine is there to do it.
-    is_ours = config.use_fused_rotary_pos_emb and not config.apply_rope_fusion
+    is_ours = config.use_fused_rotary_pos_emb and not (
+        config.apply_rope_fusion or has_other_formula()
+    )
     is_plain = cu_seqlens is None and mla_rotary_interleaved is False and not inverse
     if is_ours and is_plain and t.dim() == 4 and not freqs.requires_grad:
         return rotate(t, freqs, mscale, config.rotary_interleaved)

@@ -12,14 +12,14 @@ from mindspeed_adapter.features import OFF_CUDA, ON_CPU, ON_NPU, Feature
 feature = Feature("cuda-calls", retire="Megatron uses torch.accelerator.", is_stock=True)
 
 FUNCTIONS = """
-    is_available current_device set_device synchronize
-    current_stream default_stream set_stream stream is_current_stream_capturing
+    is_available device_count current_device set_device get_device_name
+    synchronize current_stream default_stream set_stream stream is_current_stream_capturing
     get_rng_state set_rng_state manual_seed
     empty_cache mem_get_info memory_stats reset_peak_memory_stats
     memory_allocated max_memory_allocated memory_reserved max_memory_reserved
 """.split()  # noqa: SIM905
 # On the CPU, other libraries must go on seeing no CUDA device.
-NPU_FUNCTIONS = ["device_count", "get_device_name", "get_device_properties", "manual_seed_all"]
+NPU_FUNCTIONS = ["get_device_properties", "manual_seed_all"]
 CLASSES = ["Stream", "Event", "device"]
 FACTORIES = """
     tensor as_tensor empty zeros ones full arange linspace eye rand randn randint randperm

@@ -18,6 +18,34 @@ feature.flag(
 
 
 @feature.wrap(
+    "megatron.training.initialize:_set_random_seed",
+    "It seeds the RNG tracker only if it counts a device.",
+    when=ON_CPU,
+)
+def seed_without_a_device(original: Callable) -> None:
+    import torch
+
+    with swapped(torch.cuda, device_count=lambda: 1):
+        original()
+
+
+@feature.wrap(
+    "megatron.core.tensor_parallel.random:get_cuda_rng_tracker",
+    "Frameworks too seed it only if they count a device, and otherwise seed just torch.",
+    when=ON_CPU,
+)
+def seed_on_first_use(original: Callable) -> Any:
+    import torch
+    from megatron.core import mpu, tensor_parallel
+
+    tracker = original()
+    if not tracker.is_initialized() and mpu.model_parallel_is_initialized():
+        with torch.random.fork_rng(devices=[]):
+            tensor_parallel.model_parallel_cuda_manual_seed(torch.initial_seed() % 2**63)
+    return tracker
+
+
+@feature.wrap(
     "megatron.training.initialize:initialize_megatron",
     "It asserts CUDA, and builds no parallel groups unless it counts a device.",
     when=ON_CPU,

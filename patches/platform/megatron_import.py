@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any, NoReturn
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.features import CUDA_PACKAGES, OFF_CUDA, ON_NPU, Feature
+from mindspeed_adapter.features import CUDA_PACKAGES, OFF_CUDA, ON_NPU, Feature, is_loaded
 from mindspeed_adapter.patches.releases import version_problem
 from mindspeed_adapter.patching.imports import find_source
 from mindspeed_adapter.patching.patch import Condition
@@ -27,7 +27,7 @@ def check_version() -> None:
     for patch in PATCHES:
         # A checkout may be megatron.core alone.
         is_there = patch.module.startswith("megatron.core") or find_source("megatron.training")
-        if is_there and patch.fits_release():
+        if is_there and patch.fits_release() and find_source(patch.package):
             require_module(patch)
 
 
@@ -40,12 +40,13 @@ def check_version() -> None:
 )
 def hide_cuda_packages() -> None:
     for name in CUDA_PACKAGES:
-        if sys.modules.get(name):
+        if is_loaded(name):
             raise AdapterError(
                 f"{name} is loaded, and Megatron would call its CUDA kernels. Import "
                 f"mindspeed_adapter before Megatron and {name}, or run `pip uninstall {name}`."
             )
-        if importlib.util.find_spec(name):
+        source = find_source(name)
+        if source and not (source.is_file() and b"IS_PLACEHOLDER" in source.read_bytes()):
             sys.modules[name] = None  # type: ignore[assignment]  # Makes its import fail.
 
 

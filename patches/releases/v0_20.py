@@ -110,28 +110,20 @@ NOT_FOLLOWED = """
     --activation-func-tanh-clamp-scale --activation-func-tanh-clamp-scale-linear
     --enable-mhc-connections --wide-residual=wide_residual_num_streams
     --moe-num-hash-layers --moe-shortcut-connection --moe-use-norm-before-up-proj --mtp-hsm
-    --freeze-base-model-for-mtp --attention-latent-norm-epsilon --output-logit-dtype=logit_dtype
+    --freeze-base-model-for-mtp --output-logit-dtype=logit_dtype
     --attention-cp-layout:zigzag --linear-cp-layout:zigzag --linear-cp-mode:headwise
     --sequence-packing-scheduler --pad-packed-seq-alignment --use-varlen-dataset
     --train-full-dataset
 """
 feature.refuse_flags({"The adapter's code does not follow it. Remove the flag.": NOT_FOLLOWED})
+# Configs have it by default, and only DeepSeek-V4's attention reads it.
+UNREAD = {"MLA does not read it. Use --latent-norm-epsilon.": "--attention-latent-norm-epsilon"}
+feature.refuse_flags(UNREAD, in_configs=False)
 OF_TE = """
     --moe-megakernel-backend --moe-use-grouped-tensor
     --moe-dispatch-fwd-dtype:bf16 --moe-combine-bwd-dtype:bf16
 """
 feature.refuse_flags({f"{refused.NEEDS_TE}.": OF_TE}, WITHOUT_TE)
-
-
-@feature.wrap(
-    "megatron.core.models.backends:get_backend",
-    "`--transformer-impl transformer_engine` builds the local layers, with the fused operators.",
-    retire="Megatron falls back to its local layers.",
-    when=WITHOUT_TE,
-)
-def local_backend(original: Callable, transformer_impl: str) -> Any:
-    is_te = transformer_impl == "transformer_engine"
-    return original(transformer_impl="local" if is_te else transformer_impl)
 
 
 @feature.replace(
@@ -171,20 +163,6 @@ def predict_with_the_last_layer(original: Callable, config: Any, spec: Any) -> A
 
 # The rest ends with this release, and all but one patch serve the earlier ones too.
 ending = partial(feature.wrap, retire="0.20 is dropped.", releases=Releases(before="0.21"))
-
-
-@ending(
-    "megatron.core.models.gpt.gpt_layer_specs:get_gpt_decoder_block_spec",
-    "Its final norm is Transformer Engine's.",
-    when=WITHOUT_TE,
-)
-@ending(
-    "megatron.core.models.gpt.gpt_layer_specs:get_gpt_mtp_block_spec",
-    "Its norms and projection are Transformer Engine's.",
-    when=WITHOUT_TE,
-)
-def local_block_spec(original: Callable) -> Any:
-    return original(use_transformer_engine=False)
 
 
 @ending(

@@ -52,7 +52,6 @@ def describe(queue=None):
     )
     found = {
         "classes": sorted({type(module).__name__ for module in model.modules()}),
-        "recomputes": model.decoder.layers[0].recompute_input_layernorm,
         "copied name": type(apply_rotary_pos_emb).__name__,
         "compiled": any(hasattr(each, "_torchdynamo_orig_callable") for each in fused),
         "loss": loss.item(),

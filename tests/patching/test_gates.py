@@ -32,7 +32,8 @@ def test_the_listing():
     assert status == 0 and len({row["name"] for row in rows}) == len(rows)
     for row in rows:
         assert row["kind"] in ("wrap", "replace") and row["reason"] and row["retire"]
-        assert row["applied"] == (row["condition"] not in ("npu", "no Triton")), row
+        is_idle = row["condition"] in ("npu", "no Triton") or "mcore_bridge" in row["target"]
+        assert row["applied"] != is_idle, row
     assert all(row["target"] in patches()[1] for row in rows[:1] + rows[-1:])
 
 

@@ -24,12 +24,8 @@ def test_every_order_and_a_spawned_worker_give_the_same_model():
     assert "not installed" not in adapter_first.stderr
     (first,) = json.loads(adapter_first.stdout)
     assert json.loads(run_python(SCRIPT, "megatron", "spawn").stdout) == [first, first]
-    assert {"FlashAttention", "Norm"} <= set(first["classes"])
-    assert (first["recomputes"], first["copied name"], first["compiled"]) == (
-        True,
-        "Patched",
-        False,
-    )
+    assert {"TEDotProductAttention", "TELayerNormColumnParallelLinear"} <= set(first["classes"])
+    assert (first["copied name"], first["compiled"]) == ("Patched", False)
     assert first["loss"] == pytest.approx(4.16, abs=0.2)  # ln 64
 
 

@@ -49,6 +49,6 @@ def build(tied=False, scaled=False):
 
 
 @functools.cache
-def reference(tied=False, scaled=False):
+def reference(tied=False, scaled=False, length=LENGTH):
     flags = FLAGS + ("" if tied else " --untie-embeddings-and-output-weights")
-    return parity.reference(build(tied, scaled), to_megatron, flags, LENGTH)
+    return parity.reference(build(tied, scaled), to_megatron, flags, length)

@@ -206,6 +206,7 @@ def named_globally(chunks):
     for index, model in enumerate(unwrap_model(chunks)):
         biases = [each for each in model.named_buffers() if each[0].endswith(".expert_bias")]
         for name, parameter in (*model.named_parameters(), *biases):
+            name = local_norm_name(name)
             name = re.sub(r"experts\.(linear_fc.\.\D+)(\d+)$", r"experts.local_experts.\2.\1", name)
             if expert := re.match(r"(.*\.local_experts\.)(\d+)(.*)", name):
                 each = model.config.num_moe_experts // mpu.get_expert_model_parallel_world_size()
@@ -217,6 +218,19 @@ def named_globally(chunks):
             elif name == "output_layer.weight" and model.share_embeddings_and_output_weights:
                 name = "embedding.word_embeddings.weight"
             yield (name, index), parameter
+
+
+def local_norm_name(name):
+    """Of a norm that Transformer Engine's layout holds in the next linear layer."""
+    holders = {
+        "self_attention.linear_qkv": "input_layernorm",
+        "mlp.linear_fc1": "pre_mlp_layernorm",
+        "linear_q_up_proj": "q_layernorm",
+        "linear_kv_up_proj": "kv_layernorm",
+    }
+    for holder, norm in holders.items():
+        name = name.replace(f"{holder}.layer_norm_", f"{norm}.")
+    return name
 
 
 def local_part(whole, parameter, name=""):

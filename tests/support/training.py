@@ -62,14 +62,14 @@ def losses(log):
     return {int(iteration): float(loss) for iteration, loss in lines}
 
 
-def torchrun(ranks, *command, folders=(ROOT,), timeout=300, env=None):
+def torchrun(ranks, *command, folders=(ROOT,), timeout=300, env=None, python=sys.executable):
     """Run real torchrun agents on loopback: one node of `ranks` ranks in each of `folders`.
 
     Each node has its folder as working folder, so relative paths are its own storage.
     Returns a `CompletedProcess` for each node, with all its output in `stdout`.
     """
     launcher = words(
-        [sys.executable],
+        [python],
         f"-m torch.distributed.run --nnodes {len(folders)} --nproc-per-node {ranks}",
         f"--master-addr 127.0.0.1 --master-port {free_port()}",
     )

@@ -22,11 +22,11 @@ def test_half_precision_stays_within_its_bound(flags, bounds, layout):
 
 
 def forget_to_sum_norm_gradients():
-    @wrap("mindspeed_adapter.layers.norm:Norm._parameter", reason="A deliberate fault.")
+    @wrap("mindspeed_adapter.layers.norm:norm_parameters", reason="A deliberate fault.")
     def unmarked(original, *args):
-        parameter = original(*args)
-        parameter.sequence_parallel = False
-        return parameter
+        weight, bias = original(*args)
+        weight.sequence_parallel = False
+        return weight, bias
 
 
 def test_a_wrong_gradient_is_seen():

@@ -92,7 +92,7 @@ def test_three_steps_match_peft(ranks, flags):
 
 def keep_each_ranks_own_gradient():
     @wrap("mindspeed_adapter.lora.linear:Adapted.factors", reason="A deliberate fault.")
-    def unshared(original, self):
+    def unshared(original, self, suffix=""):
         return self.lora_A, self.lora_B
 
 

@@ -8,13 +8,18 @@ from torch import Tensor
 from mindspeed_adapter.checkpoints.legacy.extended import check_export
 
 # Transformer Engine's `linear_fc1.weight3`.
-NUMBERED = re.compile(r"(.*\bexperts)\.(linear_fc[12]\.(?:weight|bias))(\d+)")
+NUMBERED = re.compile(r"(.*\bexperts)\.(linear_fc[12]\.(?:weight|bias|lora_[AB]))(\d+)")
 # Megatron 0.12's GroupedMLP, which MindSpeed-LLM saves.
 STACKED = re.compile(r"(.*\bexperts)\.weight([12])")
 
 
 def is_grouped(key: str) -> bool:
     return bool(NUMBERED.fullmatch(key) or STACKED.fullmatch(key))
+
+
+def sequential_name(key: str) -> str:
+    match = NUMBERED.fullmatch(key)
+    return f"{match[1]}.local_experts.{match[3]}.{match[2]}" if match else key
 
 
 def ungrouped(stored: dict[str, Any], own: dict[str, Any], export: Any = None) -> dict[str, Any]:
@@ -24,9 +29,8 @@ def ungrouped(stored: dict[str, Any], own: dict[str, Any], export: Any = None) -
     """
     result = {}
     for key, value in stored.items():
-        if match := NUMBERED.fullmatch(key):
-            renamed = f"{match[1]}.local_experts.{match[3]}.{match[2]}"
-            result[renamed if renamed in own else key] = value
+        if NUMBERED.fullmatch(key):
+            result[sequential_name(key) if sequential_name(key) in own else key] = value
         elif match := STACKED.fullmatch(key):
             if export is not None:
                 check_export(export, own[f"{match[1]}.local_experts.0.linear_fc2.weight"].shape[1])

@@ -1,0 +1,1 @@
+"""ms-swift imports a module below this one."""
