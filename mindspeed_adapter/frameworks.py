@@ -18,7 +18,7 @@ FRAMEWORKS_OWN = """
 # These translate the synonyms, and need nothing but the options.
 TRANSLATORS = "follow_coc_synonyms follow_dispatch_synonyms follow_compute_mode swap_core_output"
 SYNONYMS = """
-    use_ascend_mc2 mla_up_proj_tp_overlap coc_mode moe_fb_overlap loss_compute_mode
+    mla_up_proj_tp_overlap coc_mode moe_fb_overlap loss_compute_mode
     use_fused_moe_token_permute_and_unpermute mla_swap_core_attn_out
     topk_softmax_in_fp32 mtp_mem_efficient_logits
 """.split()  # noqa: SIM905

@@ -40,14 +40,15 @@ WRAPPERS = {
 # Each may read what an earlier one has written.
 TRANSLATORS = """
     launch_local_layers
-    make_hccl_deterministic outlast_hccl evaluate_only_at_the_end resolve_mindspeed_spec
+    tune_environment make_hccl_deterministic outlast_hccl evaluate_only_at_the_end
+    resolve_mindspeed_spec
     translate_tokenizer imply_megatron_flags to_upstream_layout merge_profiler_flags
     follow_swiglu_switch follow_coc_synonyms extend_experts_over_tp follow_dispatch_synonyms
     translate_rope translate_window translate_experts follow_attention_backend find_data
     allow_varying_lengths validate_one_at_a_time
     pack_instead_of_masking translate_for_family follow_compute_mode mark_our_checkpoints
     translate_o2 swap_core_output take_over_async_save take_over_steps
-    record_the_layers
+    choose_fast_experts record_the_layers
 """.split()  # noqa: SIM905
 
 

@@ -159,11 +159,19 @@ def check_main_params(state: dict[str, Any], folder: str) -> None:
 def agree_on_rates(own: list[dict], saved: list[dict]) -> None:
     """Give a run's parameter groups and a checkpoint's the same rates, from whichever decides."""
 
-    def by_kind(groups: list[dict]) -> list[dict]:
-        # The order is stable, so groups that differ only in their rates pair up in turn.
-        return sorted(groups, key=lambda group: str([group.get(key) for key in KINDS]))
+    def paired(groups: list[dict], others: list[dict]) -> list[dict]:
+        keys = (*KINDS, *RATES)
+        taken = [[other.get(key) for key in keys] for other in others]
+        # Within a kind, equal rates pair up, and then the rest in turn.
+        return sorted(
+            groups,
+            key=lambda group: (
+                str([group.get(key) for key in KINDS]),
+                str(same) if (same := [group.get(key) for key in keys]) in taken else "",
+            ),
+        )
 
-    for ours, theirs in zip(by_kind(own), by_kind(saved), strict=False):
+    for ours, theirs in zip(paired(own, saved), paired(saved, own), strict=False):
         differing = [key for key in RATES if key in theirs and ours.get(key) != theirs[key]]
         for key in differing if all(ours.get(x) == theirs.get(x) for x in KINDS) else ():
             if script_flag("override_opt_param_scheduler"):

@@ -1,6 +1,5 @@
 """An operator, forward and backward on the present device, against its plain formula."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_adapter import platforms
+from mindspeed_adapter.diagnostics.timings import seconds
 from mindspeed_adapter.platforms.devices import default_device
 
 # The largest error of any output or gradient, over that tensor's largest entry.
@@ -37,12 +36,10 @@ def check(case: Case) -> Iterator[dict[str, str]]:
         row = {"check": case.name, "dtype": str(dtype).removeprefix("torch.")}
         row |= {"error": "", "limit": f"{TOLERANCES[dtype]:.0e}", "speed-up": ""}
         try:
-            precision_aware = _placed(case, dtype, default_device())
-            error = max(map(_error, _run(case.fused, precision_aware), wanted))
+            placed = _placed(case, dtype, default_device())
+            error = max(map(_error, _run(case.fused, placed), wanted))
             if case.is_timed:
-                speed_up = _seconds(case.plain, precision_aware) / _seconds(
-                    case.fused, precision_aware
-                )
+                speed_up = _seconds(case.plain, placed) / _seconds(case.fused, placed)
                 row["speed-up"] = f"{speed_up:.1f}x"
         except RuntimeError as failure:  # One kernel that will not run must not hide the rest.
             yield row | {"result": f"FAILED: {' '.join(str(failure).split())[:300]}"}
@@ -78,11 +75,4 @@ def _run(function: Callable, case: Case) -> list[Tensor]:
 
 
 def _seconds(function: Callable, case: Case) -> float:
-    times = []
-    for _ in range(3):
-        platforms.current().runtime.synchronize()
-        start = time.perf_counter()
-        _run(function, case)
-        platforms.current().runtime.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return seconds(lambda: _run(function, case))

@@ -9,6 +9,7 @@ from torch import Tensor
 from mindspeed_adapter.diagnostics import formulas
 from mindspeed_adapter.diagnostics.context import context_composites
 from mindspeed_adapter.parallel.float64 import all_reduce_float64
+from mindspeed_adapter.parallel.overlapped_linear import Link, column_product, row_product
 from mindspeed_adapter.parallel.vocab_loss import cross_entropy
 from mindspeed_adapter.platforms.devices import default_device
 
@@ -69,6 +70,17 @@ def composites() -> Iterator[tuple[str, Tensor, Tensor, float]]:
         torch.autograd.grad(wanted.sum(), logits),
     )
     yield "vocabulary-parallel gradient", found, whole.chunk(size, 1)[rank], 1e-4
+
+    # Zeros and ones, so that every sum is exact in bf16.
+    x, weight = (
+        torch.rand(shape, generator=generator) < 0.1 for shape in ((8 * size, 256), (8, 256))
+    )
+    x, weight, link = x.bfloat16(), weight.bfloat16(), Link(dist.group.WORLD, True, 4, fused=True)
+    if size > 1:
+        (found,) = column_product(x.chunk(size)[rank].to(device), weight.to(device), link)
+        yield "MC2 all-gather", found, (whole := x.float() @ weight.float().t()), 0
+        found = row_product(x.to(device), weight.to(device) * (rank < 2), link)
+        yield "MC2 reduce-scatter", found, 2 * whole.chunk(size)[rank], 0
 
 
 def check_collectives() -> Iterator[dict[str, str]]:

@@ -70,6 +70,7 @@ def context_composites() -> Iterator[tuple[str, Tensor, Tensor, float]]:
     length, degree = 16 * size, max(n for n in (1, 2, 4, 8) if size % n == 0)
     cp_comm_types = {
         "ring": CommType(),
+        "ring, fused update": CommType(fused_update=True),
         "all-gather": CommType(gathers=True),
         "Ulysses": CommType(degree),
     }

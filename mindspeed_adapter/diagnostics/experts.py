@@ -6,9 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mindspeed_adapter import platforms
+from mindspeed_adapter.diagnostics import formulas
 from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
 from mindspeed_adapter.ops.permute import permute, permute_scalars, unpermute
+from mindspeed_adapter.ops.top_k import choose_experts
 
 
 def cases(length: int) -> Iterator[Case]:
@@ -29,6 +32,22 @@ def cases(length: int) -> Iterator[Case]:
         kept = experts[experts < limit].sort().values
         fused, plain = partial(_there_and_back, kept=kept), partial(_weighted, limit=limit)
         yield Case(name, fused, plain, inputs, {"experts": experts})
+
+    if platforms.current().name == "npu":  # Elsewhere Megatron chooses.
+        # Distinct, and far enough apart that no rounding reorders them.
+        logits = torch.rand(len(x), 32, generator=generator).argsort() / 8 - 2
+        routing = {"logits": logits, "bias": torch.arange(32) / 512}
+        yield Case("top-k routing", _chosen, _plain_choice, [], routing, dtypes=(torch.float32,))
+
+
+def _chosen(logits: Tensor, bias: Tensor) -> Tensor:
+    chosen = choose_experts(logits, 4, True, bias, 4, 2)
+    assert chosen is not None
+    return chosen.float().sort().values
+
+
+def _plain_choice(logits: Tensor, bias: Tensor) -> Tensor:
+    return formulas.choose_experts(logits.sigmoid() + bias, 4, 4, 2).to(logits.dtype)
 
 
 def plain_product(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
@@ -53,8 +72,8 @@ def _accumulated(x: Tensor, grad: Tensor, weights: Tensor, sizes: list[int]) -> 
     totals = weights.to(torch.float32, copy=True)
     leaves = [weight.detach().requires_grad_() for weight in weights]
     for leaf, total in zip(leaves, totals, strict=True):
-        vars(leaf)["main_grad"] = total
-    GroupedMatmul(leaves, _groups(sizes, x), accumulate=True)(x).backward(grad)
+        vars(leaf).update(main_grad=total, accumulation_kernel="auto")
+    GroupedMatmul(leaves, _groups(sizes, x))(x).backward(grad)
     return totals
 
 

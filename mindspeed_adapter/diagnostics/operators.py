@@ -12,7 +12,9 @@ from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.diagnostics.context import packed_cases
 from mindspeed_adapter.ops.adamw import adamw_
 from mindspeed_adapter.ops.attention import attention
-from mindspeed_adapter.ops.rms_norm import rms_norm
+from mindspeed_adapter.ops.geglu import geglu
+from mindspeed_adapter.ops.linear import add_product
+from mindspeed_adapter.ops.rms_norm import add_rms_norm, rms_norm
 from mindspeed_adapter.ops.rope import rope
 from mindspeed_adapter.ops.swiglu import swiglu
 from mindspeed_adapter.parallel.vocab_loss import cross_entropy, linear_cross_entropy
@@ -28,6 +30,17 @@ def cases(length: int) -> Iterator[Case]:
     hidden = random(length, 2, 512)
     yield Case("rms_norm", rms_norm, formulas.rms_norm, [hidden, random(512)], {"eps": 1e-5})
     yield Case("swiglu", swiglu, formulas.swiglu, [random(length, 2, 2048)])
+
+    for kind in ("none", "tanh"):
+        inputs, kinds = [random(length, 2, 2048)], {"approximate": kind}
+        yield Case(f"geglu, approximate {kind}", geglu, formulas.geglu, inputs, kinds)
+    inputs = [hidden, random(length, 2, 512), random(512)]
+    yield Case("add_rms_norm", _sum_and_norm, _plain_sum_and_norm, inputs)
+    # Wider than one call of the grouped kernel takes.
+    operands = {"total": random(65600, 16), "grad": random(32, 65600), "x": random(32, 16)}
+    for kernel in ("grouped", "addmm"):
+        summed = partial(_accumulated, kernel=kernel)
+        yield Case(f"weight gradient, {kernel}", summed, _plain_sum, [], operands, is_timed=False)
 
     qkv = [random(length, 2, heads, 64) for heads in (8, 2, 2)]
     half = 3 * random(length, 1, 1, 32)
@@ -72,6 +85,23 @@ def cases(length: int) -> Iterator[Case]:
     state = {"state": torch.stack([random(length, 2048) for _ in range(4)])}
     steps = (partial(_adamw_step, adamw_), partial(_adamw_step, formulas.adamw_))
     yield Case("adamw", *steps, [], state, dtypes=(torch.float32,))
+
+
+def _sum_and_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat(add_rms_norm(x, residual, weight, 1e-5), -1)
+
+
+def _plain_sum_and_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat((x + residual, formulas.rms_norm(x + residual, weight, 1e-5)), -1)
+
+
+def _accumulated(total: Tensor, grad: Tensor, x: Tensor, kernel: str) -> Tensor:
+    add_product(total := total.to(torch.float32, copy=True), kernel, grad, x)
+    return total
+
+
+def _plain_sum(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
+    return total + grad.t() @ x
 
 
 def _adamw_step(update: Callable, state: Tensor) -> Tensor:

@@ -63,7 +63,9 @@ class FlashAttention(MegatronModule):
         super().__init__(config)
         kind, self.group = comm_type(config, cp_comm_type), None
         degree, overlap = ulysses_degree(config, kind), config.use_cp_send_recv_overlap
-        self.cp_comm_type = CommType(degree, kind == "all_gather", overlap)
+        self.cp_comm_type = CommType(
+            degree, kind == "all_gather", overlap, config.use_fused_ring_attention_update
+        )
         if config.context_parallel_size > 1:
             self.group = pg_collection.cp if pg_collection else mpu.get_context_parallel_group()
             if get_pg_size(self.group) != config.context_parallel_size:

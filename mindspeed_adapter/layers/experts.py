@@ -14,6 +14,7 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 
 from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
+from mindspeed_adapter.platforms.devices import upload
 
 
 class Grouped:
@@ -32,7 +33,7 @@ class Grouped:
 
     def forward(self, rows: Tensor, counts: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         """rows: [M, H], ordered by expert. counts: [experts], on the host. probs: [M]."""
-        groups = Groups(counts.tolist(), counts.to(rows.device, non_blocking=True))
+        groups = Groups(counts.tolist(), upload(counts, rows.device))
         return self.prepare(slice(None), groups)(rows, probs), None
 
     def prepare(
@@ -71,7 +72,7 @@ class GroupedExperts(Grouped, SequentialMLP):
     def linears(self, name: str, which: slice, groups: Groups, defer: bool) -> "Linears":
         # Calling a module is what makes --overlap-param-gather wait for its weights.
         experts = [(getattr(each, name)(), "") for each in list(self.local_experts)[which]]
-        return Linears(experts, groups, self.config.gemm_gradient_accumulation_fusion, defer)
+        return Linears(experts, groups, defer)
 
 
 class Linears(torch.nn.Module):
@@ -83,7 +84,6 @@ class Linears(torch.nn.Module):
         self,
         experts: Sequence[tuple[Any, str]],
         groups: Groups,
-        accumulate: bool = False,
         defer: bool = False,
     ) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class Linears(torch.nn.Module):
             for kind in ("weight", "bias")
         )
         self.groups, self.experts = groups, tuple(experts)
-        self.make = partial(GroupedMatmul, weights, groups, accumulate)
+        self.make = partial(GroupedMatmul, weights, groups)
         self.product = self.make() if defer else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:

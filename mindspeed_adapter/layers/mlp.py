@@ -1,4 +1,4 @@
-"""The forward pass of Megatron's MLP, with the fused SwiGLU and activation recomputation."""
+"""The forward pass of Megatron's MLP, with fused gates and activation recomputation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,11 +11,19 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
 from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
+from mindspeed_adapter.ops.geglu import geglu
 from mindspeed_adapter.ops.swiglu import swiglu
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
+
+
+GATED: dict[Any, Callable] = {
+    F.silu: swiglu,
+    F.gelu: geglu,
+    gelu_tanh: partial(geglu, approximate="tanh"),
+}
 
 
 def mlp_forward(
@@ -26,16 +34,20 @@ def mlp_forward(
     is_fused = (
         config.use_fused_swiglu
         and config.gated_linear_unit
-        and mlp.activation_func is F.silu
+        and mlp.activation_func in GATED
         and config.activation_func_clamp_value is None
         and config.glu_linear_offset == 0
+        # Megatron's fused GELU is the tanh form, whatever the function.
+        and not (mlp.activation_func is F.gelu and config.bias_activation_fusion)
     )
     # Megatron adds an expert's bias in place, which autograd refuses.
     has_expert_bias = scale is not None and config.add_bias_linear
     if not (is_fused or config.recompute_activation_function or has_expert_bias):
         return upstream()
 
-    activate = _fused_swiglu if is_fused else partial(_upstream_activation, upstream, mlp)
+    activate = partial(_upstream_activation, upstream, mlp)
+    if is_fused:
+        activate = partial(_fused, GATED[mlp.activation_func])
     inner, bias = mlp.linear_fc1(hidden)
     if config.recompute_activation_function:
         discarded = CheckpointWithoutOutput()
@@ -48,8 +60,8 @@ def mlp_forward(
     return out, bias
 
 
-def _fused_swiglu(x: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
-    out = swiglu(x if bias is None else x + bias)
+def _fused(gated: Callable, x: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
+    out = gated(x if bias is None else x + bias)
     return out if scale is None else (out * scale[..., None]).to(out.dtype)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.ops.rms_norm import rms_norm
+from mindspeed_adapter.ops.rms_norm import add_rms_norm, rms_norm
 from mindspeed_adapter.platforms.devices import default_device
 
 
@@ -19,7 +19,15 @@ class Norm(torch.nn.Module):
         self.config, self.eps = config, eps
         self.weight, self.bias = norm_parameters(config, hidden_size)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """With `residual`, it returns their sum, which carries its norm until that is asked for."""
+        if residual is not None:
+            total, normed = add_rms_norm(x, residual, self.weight, self.eps)
+            vars(total)["normed"] = (self, total._version, normed)
+            return total
+        owner, version, normed = vars(x).pop("normed", (None, None, None))
+        if owner is self and version == x._version:
+            return normed
         return normalize(self.config, self.weight, self.bias, self.eps, x)
 
 

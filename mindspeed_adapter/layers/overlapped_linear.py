@@ -6,11 +6,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel as tp
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
+from mindspeed_adapter.ops import linear as ops
 from mindspeed_adapter.parallel.overlapped_linear import Link, column_product, row_product
 
 CHUNKS = 4
+
+
+def whole_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, reduces: bool, gathers: bool, group: Any
+) -> Tensor:
+    """Megatron's linear function, for a weight that accumulates its own gradient."""
+    if reduces or gathers:
+        link = Link(get_tensor_model_parallel_group_if_none(group), gathers, 1)
+        (out,) = column_product(x, weight, link)
+    else:
+        out = ops.linear(x, weight)
+    return out if bias is None else out + bias
 
 
 def column(linear: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
@@ -37,8 +51,9 @@ def row(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def _link(linear: Any) -> Link:
     config = linear.config
-    chunks = (config.coc_parallel_num or CHUNKS) if config.use_ascend_coc else 1
-    return Link(linear.tp_group, linear.sequence_parallel, chunks)
+    is_overlapped = config.use_ascend_coc or config.use_ascend_mc2
+    chunks = (config.coc_parallel_num or CHUNKS) if is_overlapped else 1
+    return Link(linear.tp_group, linear.sequence_parallel, chunks, config.use_ascend_mc2)
 
 
 def _add_adapter(linear: Any, x: Tensor, out: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.parallel.layout import TokenLayout, orders
+from mindspeed_adapter.platforms.devices import upload
 
 # A scan needs each rank's tokens to follow the previous rank's. The default is Megatron's zigzag.
 CONTIGUOUS_ALGORITHMS = ("mamba_cp_algo",)
@@ -79,7 +80,7 @@ def cp_shard(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None = None) 
 @functools.lru_cache(64)
 def _positions(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # It outlives the call, and training may use it next.
-        return layout.positions([rank]).to(device)
+        return upload(layout.positions([rank]), device)
 
 
 def positions_in_documents(
@@ -93,7 +94,7 @@ def positions_in_documents(
 @functools.lru_cache(64)
 def _positions_in_documents(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return layout.positions_in_documents(rank).to(device)
+        return upload(layout.positions_in_documents(rank), device)
 
 
 def shard_batch(batch: dict[str, Any], group: Any) -> dict[str, Any]:
@@ -154,9 +155,8 @@ def _freq_rows(
         )
     with torch.inference_mode(False):
         index = layout.positions([rank]) if rows == used else layout.positions_in_documents(rank)
-        return index.clamp_(max=rows - 1).to(
-            device
-        )  # Only padding after the packed sequence can exceed it.
+        # Only padding after the packed sequence can exceed the table.
+        return upload(index.clamp_(max=rows - 1), device)
 
 
 def shift_left(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None) -> Tensor:
@@ -171,6 +171,6 @@ def shift_left(x: Tensor, dim: int, group: Any, cu_seqlens: Tensor | None) -> Te
         part, whole = whole, whole.new_empty(len(whole) * size, *whole.shape[1:])
         dist.all_gather_into_tensor(whole, part, group)
         whole = whole.index_select(0, orders(layout, range(size), x.device)[0])
-    last = torch.tensor(layout.ends, device=x.device) - 1
+    last = upload(torch.tensor(layout.ends) - 1, x.device)
     whole = whole.roll(-1, 0).index_fill_(0, last, 0).movedim(0, dim)
     return cp_shard(whole, dim, group, cu_seqlens)

@@ -29,7 +29,7 @@ def attention(
     window: with `causal`, how many earlier keys a query sees besides its own.
     mask: bool, True = hidden, on top of `causal`. [B or 1, 1, 1, Sk] hides padded keys;
         [B or 1, N or 1, Sq, Sk] is arbitrary.
-    pad_value: give a fused kernel narrower values zero-padded to D. The result is the same.
+    pad_value: zero-pad narrower values to D for torch's flash kernel. An NPU's needs no padding.
     softcap: c makes each score s into c * tanh(s / c), before the mask.
     Returns [Sq, B, N, Dv].
     """

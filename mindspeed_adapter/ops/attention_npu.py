@@ -5,11 +5,11 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_adapter.ops.attention_tiles import Options
 from mindspeed_adapter.ops.dispatch import use_kernel
+from mindspeed_adapter.platforms.devices import upload
 
 # The kernel's `sparse_mode`.
 FULL_MASK, CAUSAL_FROM_START, CAUSAL_FROM_END, BAND = 1, 2, 3, 4
@@ -40,8 +40,7 @@ def npu_attention(
     options: Options,
 ) -> Tensor | None:
     """See `attention`. Returns None where the kernel cannot be used."""
-    queries, batch, heads, width = query.shape
-    keys, value_width = key.shape[0], value.shape[-1]
+    (queries, batch, heads, _), keys = query.shape, len(key)
     is_padding = mask is not None and mask.shape[1:3] == (1, 1)
     limits = kernel_limits(query, key, value, options) | {
         "no more causal queries than keys": not causal or queries <= keys,
@@ -50,9 +49,6 @@ def npu_attention(
     }
     if not use_kernel("attention", query, limits):
         return None
-    # The kernel's documentation allows narrower values, but also asks for K and V of one shape.
-    if options.pad_value and value_width < width:
-        value = F.pad(value, (0, width - value_width))
     settings = {"head_num": heads, "scale": options.scale, "keep_prob": 1 - options.dropout}
     kernel = functools.partial(torch.ops.npu.npu_fusion_attention, **settings)
     if mask is not None and is_padding:
@@ -61,7 +57,7 @@ def npu_attention(
         masking = _mask_options(query, keys, causal, window, mask)
         flat = (x.flatten(2) for x in (query, key, value))
         out = kernel(*flat, input_layout="SBH", **masking)[0].unflatten(2, (heads, -1))
-    return out if out is None or out.shape[-1] == value_width else out[..., :value_width]
+    return out
 
 
 def _mask_options(
@@ -104,7 +100,7 @@ def _without_padding(
     if not use_kernel("attention", query, limits):
         return None
     samples, positions = real.nonzero(as_tuple=True)
-    rows = (positions * batch + samples).to(key.device)
+    rows = upload(positions * batch + samples, key.device)
     options: dict[str, Any] = {}
     if causal:
         options = {"atten_mask": compressed_mask(query.device), "sparse_mode": CAUSAL_FROM_START}

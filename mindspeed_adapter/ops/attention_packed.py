@@ -70,8 +70,11 @@ class TiledAttention:
     holds no tensor. All sums are in fp32.
     """
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+    def __init__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: Options, fused_update: bool
+    ) -> None:
         self.backend, self.options = _backend(query, key, value, options), options
+        self.fused_update = fused_update and self.backend is attention_tiles_npu
         self.replays: dict[Tiles, Any] = {}
         self.out = at_least_fp32(query.new_zeros(())).new_zeros(*query.shape[:3], value.shape[-1])
         self.lse = self.out.new_full(query.shape[:3], -torch.inf)
@@ -81,10 +84,18 @@ class TiledAttention:
         out, lse, self.replays[tiles] = self.backend.forward(
             query[rows], key[columns], value[columns], tiles, self.options
         )
-        before = self.lse[rows]
-        share = torch.sigmoid(lse - before)[..., None]
-        self.out[rows] = self.out[rows].lerp_(at_least_fp32(out), share)
+        self.update(rows, out, lse)
+
+    def update(self, rows: slice | Tensor, out: Tensor, lse: Tensor) -> None:
+        """Join one tile's result with what these rows have so far."""
+        kept, before, out = self.out[rows], self.lse[rows], at_least_fp32(out)
+        if self.fused_update:
+            self.out[rows], self.lse[rows] = self.backend.merge(kept, before, out, lse)
+            return
+        kept.lerp_(out, torch.sigmoid(lse - before)[..., None])
         self.lse[rows] = torch.logaddexp(before, lse)
+        if not isinstance(rows, slice):
+            self.out[rows] = kept
 
     def result(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The output [S, B, N, Dv], and the log-sum-exp [S, B, N]."""
@@ -103,4 +114,7 @@ class TiledAttention:
             query, key, value, *rest, tiles, self.options, self.replays[tiles]
         )
         for total, index, grad in zip(sums, (rows, columns, columns), grads, strict=True):
-            total[index] += grad
+            if isinstance(index, slice):
+                total[index].add_(grad)
+            else:
+                total.index_add_(0, index, grad.to(total.dtype))

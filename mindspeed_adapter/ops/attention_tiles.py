@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from mindspeed_adapter.platforms.devices import upload
+
 
 @dataclass(frozen=True)
 class Options:
@@ -34,7 +36,7 @@ class Spans:
             if all(a.stop == b.start for a, b in pairwise(self.ranges)):
                 self._index = slice(self.ranges[0].start, self.ranges[-1].stop)
             else:
-                self._index = positions_of(self.ranges).to(device)
+                self._index = upload(positions_of(self.ranges), device)
         return self._index
 
 

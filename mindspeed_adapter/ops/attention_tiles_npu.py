@@ -5,7 +5,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_adapter.ops.attention_npu import (
@@ -23,8 +22,6 @@ def forward(
     query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, options: Options
 ) -> tuple[Tensor, Tensor, list]:
     """See `attention_tiles_fallback.forward`."""
-    heads, value_width = query.shape[2], value.shape[-1]
-    (value,) = _padded(key, options, value)
     outs, sums, replay = [], [], []
     for rows, columns, arguments in _calls(tiles, query, options):
         inputs = _flat(arguments, query[rows], key[columns], value[columns])
@@ -33,7 +30,7 @@ def forward(
         )
         lse = maximum[..., 0] + total[..., 0].log()
         sums.append(lse[:, None] if _is_packed(arguments) else lse.permute(2, 0, 1))
-        outs.append(out.view(len(out), query.shape[1], heads, -1)[..., :value_width])
+        outs.append(out.view(len(out), *query.shape[1:3], -1))
         replay.append(random)
     return _joined(outs), _joined(sums), replay
 
@@ -50,16 +47,13 @@ def backward(
     replay: list,
 ) -> list[Tensor]:
     """See `attention_tiles_fallback.backward`."""
-    value_width = value.shape[-1]
-    value, out, grad = _padded(key, options, value, out, grad)
     results = []
     calls = zip(_calls(tiles, query, options), replay, strict=True)
     for (rows, columns, arguments), (seed, offset, count) in calls:
         inputs = (query[rows], key[columns], value[columns])
         *flat, attended = _flat(arguments, *inputs, grad[rows], out[rows])
         # The kernel computes exp(score - maximum) / sum, so the log-sum-exp and 1 will do.
-        maximum = lse[rows, 0] if _is_packed(arguments) else lse[rows].permute(1, 2, 0)
-        maximum = maximum[..., None].repeat_interleave(LANES, -1)
+        maximum = _lanes(lse[rows, 0] if _is_packed(arguments) else lse[rows].permute(1, 2, 0))
         grads = torch.ops.npu.npu_fusion_attention_grad(
             *flat,
             softmax_max=maximum,
@@ -72,8 +66,22 @@ def backward(
             **arguments,
         )
         results.append([each.view(x.shape) for each, x in zip(grads, inputs, strict=False)])
-    dq, dk, dv = (_joined(list(each)) for each in zip(*results, strict=True))
-    return [dq, dk, dv[..., :value_width]]
+    return [_joined(list(each)) for each in zip(*results, strict=True)]
+
+
+def merge(before: Tensor, before_lse: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Join two parts of one softmax. Outputs: [S, B, N, Dv]. Log-sum-exps: [S, B, N]. All fp32."""
+    # The kernel would subtract -inf from -inf, for rows that have seen no key yet.
+    first, second = (_lanes(x.permute(1, 2, 0)) for x in (before_lse.clamp(min=-1e30), lse))
+    ones = torch.ones_like(first)
+    joined, maximum, total = torch.ops.npu.npu_ring_attention_update(
+        before.flatten(2), first, ones, out.flatten(2), second, ones
+    )
+    return joined.view(out.shape), (maximum[..., 0] + total[..., 0].log()).permute(2, 0, 1)
+
+
+def _lanes(statistic: Tensor) -> Tensor:
+    return statistic[..., None].expand(*statistic.shape, LANES).contiguous()
 
 
 def _calls(
@@ -106,11 +114,6 @@ def _is_packed(arguments: dict[str, Any]) -> bool:
 
 def _flat(arguments: dict[str, Any], *tensors: Tensor) -> list[Tensor]:
     return [(x.squeeze(1) if _is_packed(arguments) else x.flatten(2)).contiguous() for x in tensors]
-
-
-def _padded(key: Tensor, options: Options, *tensors: Tensor) -> tuple[Tensor, ...]:
-    missing = key.shape[-1] - tensors[0].shape[-1] if options.pad_value else 0
-    return tuple(F.pad(x, (0, missing)) for x in tensors) if missing else tensors
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

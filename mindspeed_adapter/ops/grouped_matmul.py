@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_adapter.ops.dispatch import use_kernel
-
-HALF = (torch.float16, torch.bfloat16)
+from mindspeed_adapter.ops.linear import HALF, accumulates, add_product
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,12 @@ class GroupedMatmul:
 
     Autograd runs nodes in the reverse order of their making. So the earlier this is constructed
     before it is called, the later the weight gradients come after the input's.
-
-    With `accumulate`, they are added straight into `main_grad`, where Megatron has made one.
     """
 
-    def __init__(self, weights: Sequence[Tensor], groups: Groups, accumulate: bool = False) -> None:
+    def __init__(self, weights: Sequence[Tensor], groups: Groups) -> None:
         self.weights, self.groups = weights, groups
         self.operands: list[tuple[Tensor, Tensor]] = []
-        self.link = _WeightGradients.apply(self.operands, groups, accumulate, *weights)
+        self.link = _WeightGradients.apply(self.operands, groups, *weights)
 
     def __call__(self, x: Tensor) -> Tensor:
         return _Product.apply(self.operands, self.groups, self.link, x, *self.weights)
@@ -73,11 +70,8 @@ class _Product(torch.autograd.Function):
 
 class _WeightGradients(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, operands: list, groups: Groups, accumulate: bool, *weights: Tensor
-    ) -> Tensor:
-        ctx.operands, ctx.groups = operands, groups
-        ctx.weights, ctx.accumulate = weights, accumulate
+    def forward(ctx: Any, operands: list, groups: Groups, *weights: Tensor) -> Tensor:
+        ctx.operands, ctx.groups, ctx.weights = operands, groups, weights
         ctx.set_materialize_grads(False)
         return weights[0].new_empty(0)
 
@@ -85,15 +79,13 @@ class _WeightGradients(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _: None) -> tuple:
         (grad, x), weights = ctx.operands.pop(), ctx.weights
-        if not ctx.accumulate or not all(hasattr(weight, "main_grad") for weight in weights):
-            return None, None, None, *_weight_gradients(grad, x, ctx.groups)
-        _accumulate([weight.main_grad for weight in weights], grad, x, ctx.groups)
-        for weight in weights:
-            weight.grad_added_to_main_grad = True
-        # Megatron learns that a gradient is ready from autograd, so each weight must get one.
-        # They all share the bytes of one, which is never read.
-        unread = torch.zeros_like(weights[0]).expand(len(weights), -1, -1)
-        return None, None, None, *unread.unbind()
+        if not all(map(accumulates, weights)):
+            return None, None, *_weight_gradients(grad, x, ctx.groups)
+        # One call a group: the totals lie apart, where Megatron's gradient buffer has them.
+        sizes, ends = ctx.groups.sizes, ctx.groups.counts.split(1)
+        for weight, *operands in zip(weights, grad.split(sizes), x.split(sizes), ends, strict=True):
+            add_product(weight.main_grad, weight.accumulation_kernel, *operands)
+        return None, None, *[None] * len(weights)
 
 
 def _use_kernel(x: Tensor, width: int, groups: Groups) -> bool:
@@ -131,26 +123,6 @@ def _weight_gradients(grad: Tensor, x: Tensor, groups: Groups) -> Sequence[Tenso
     if idle := [each for each, size in zip(out, groups.sizes, strict=True) if not size]:
         torch._foreach_zero_(idle)
     return out
-
-
-def _accumulate(totals: list[Tensor], grad: Tensor, x: Tensor, groups: Groups) -> None:
-    """One call a group: the totals lie apart, where Megatron's gradient buffer has them."""
-    limits = {
-        "an fp32 main gradient": totals[0].dtype == torch.float32,
-        "widths below 65536": max(x.shape[1], grad.shape[1]) < 65536,
-    }
-    # In fp32, `addmm_` is that kernel.
-    is_kernel = x.dtype in HALF and len(x) > 0 and use_kernel("gradient accumulation", x, limits)
-    pieces = (grad.split(groups.sizes), x.split(groups.sizes), groups.counts.split(1))
-    for total, left, right, count in zip(totals, *pieces, strict=True):
-        if not len(left):
-            continue
-        if is_kernel:
-            torch.ops.npu.npu_grouped_matmul_add_(total[None], left, right, count)
-        elif total.dtype in HALF:
-            total.add_(left.t() @ right)
-        else:
-            total.addmm_(left.t().to(total.dtype), right.to(total.dtype))
 
 
 def _kernel(x: Tensor, others: list[Tensor], groups: Groups, group_type: int) -> Tensor:

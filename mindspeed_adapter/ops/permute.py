@@ -34,8 +34,8 @@ def unpermute(rows: Tensor, places: Tensor) -> Tensor:
 def permute_scalars(values: Tensor, places: Tensor, count: int) -> Tensor:
     """One number for each copy, in the order of the rows. values: [T, k]. Returns [count]."""
     values = values.flatten()
-    precision_aware = torch.empty_like(values).scatter_(0, places.flatten().long(), values)
-    return precision_aware if count == len(precision_aware) else precision_aware[:count]
+    placed = torch.empty_like(values).scatter_(0, places.flatten().long(), values)
+    return placed if count == len(placed) else placed[:count]
 
 
 class _Permute(torch.autograd.Function):

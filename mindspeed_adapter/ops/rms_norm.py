@@ -23,6 +23,36 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RMSNorm.apply(x, weight, eps)
 
 
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """x + residual, and its `rms_norm`. An NPU then reads the sum one time fewer."""
+    is_alike = x.dtype == residual.dtype == weight.dtype and x.shape == residual.shape
+    if is_alike and use_kernel("add_rms_norm", x, {"2 to 8 dimensions": 2 <= x.dim() <= 8}):
+        return _AddRMSNorm.apply(x, residual, weight, eps)
+    return (total := x + residual), rms_norm(total, weight, eps)
+
+
+class _AddRMSNorm(torch.autograd.Function):
+    """torch_npu's operator has no derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple:
+        normed, rstd, total = torch.ops.npu.npu_add_rms_norm(x, residual, weight, eps)
+        ctx.save_for_backward(total, weight, rstd)
+        ctx.set_materialize_grads(False)
+        return total, normed
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_total: Tensor | None, grad: Tensor | None) -> tuple:
+        if grad is None:
+            return grad_total, grad_total, None, None
+        total, weight, rstd = ctx.saved_tensors
+        grad_x, grad_weight = torch.ops.npu.npu_rms_norm_backward(grad, total, weight, rstd)
+        if grad_total is not None:
+            grad_x.add_(grad_total)
+        return grad_x, grad_x, grad_weight.to(weight.dtype), None
+
+
 class _RMSNorm(torch.autograd.Function):
     """Keeps only the input and one number a row."""
 

@@ -22,11 +22,11 @@ def constant(make: Callable[[int], Tensor]) -> Callable[[int, torch.dtype, torch
     """A matrix that depends only on a size, made once for each dtype and device."""
 
     @functools.lru_cache(16)
-    def precision_aware(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def placed(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         with torch.inference_mode(False):  # It outlives the call, and training may use it next.
             return make(size).to(device, dtype)
 
-    return precision_aware
+    return placed
 
 
 @constant

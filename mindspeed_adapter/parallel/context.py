@@ -17,7 +17,7 @@ from mindspeed_adapter.ops.attention_tiles import Options
 from mindspeed_adapter.parallel.layout import TokenLayout
 from mindspeed_adapter.parallel.ring import Gather, Ring, ring_attention
 from mindspeed_adapter.parallel.ulysses import Ulysses
-from mindspeed_adapter.parallel.visibility import visible_tiles
+from mindspeed_adapter.parallel.visibility import chunk_order, visible_tiles
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class CommType:
     degree: int = 1
     gathers: bool = False
     overlap: bool = True
+    fused_update: bool = False
 
 
 def context_parallel_attention(
@@ -59,10 +60,12 @@ def context_parallel_attention(
             out = _whole(query, key, value, layout, options, causal, window)
         else:
             ring = (Gather if cp_comm_type.gathers else Ring)(
-                group, cp_comm_type.degree, cp_comm_type.overlap
+                group, cp_comm_type.degree, cp_comm_type.overlap, cp_comm_type.fused_update
             )
-            plan = visible_tiles(layout.merged(cp_comm_type.degree), ring.rank, causal, window)
-            out = ring_attention(query, key, value, ring, plan, options)
+            merged = layout.merged(cp_comm_type.degree)
+            plan = visible_tiles(merged, ring.rank, causal, window)
+            orders = chunk_order(merged, ring.rank, query.device)
+            out = ring_attention(query, key, value, ring, plan, orders, options)
     return ulysses.join_heads(out) if cp_comm_type.degree > 1 else out
 
 

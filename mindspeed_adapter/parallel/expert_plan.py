@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_adapter.ops.grouped_matmul import Groups
+from mindspeed_adapter.platforms.devices import upload
 
 
 @dataclass(frozen=True)
@@ -51,28 +52,33 @@ class ExpertPlanner:
 
         A token that has lost experts to a capacity limit gets keys that sort after all others.
         """
-        self.keys, self.dropped = (x.to(routing_map.device) for x in (self.keys, self.dropped))
+        self.keys, self.dropped = (upload(x, routing_map.device) for x in (self.keys, self.dropped))
+        if self.parts == 1 and (experts := vars(routing_map).get("top_indices")) is not None:
+            return self.keys[0].int()[experts], experts
         parts = zip(routing_map.tensor_split(self.parts), self.keys, strict=True)
         table = _cat([torch.where(chosen, keys, self.dropped) for chosen, keys in parts])
         keys, experts = table.topk(top_k, largest=False)
         return keys.int(), experts
 
-    def stages(self, routing_map: Tensor) -> list[Stage]:
-        """A collective, and the layer's one wait for the device."""
+    def counts(self, routing_map: Tensor) -> np.ndarray:
+        """Every rank's rows for each part and expert. A collective, and the layer's one wait."""
         counts = _cat([part.sum(0) for part in routing_map.tensor_split(self.parts)])
         if self.everyone.size() > 1:
             own, counts = counts, counts.new_empty(self.everyone.size() * len(counts))
             dist.all_gather_into_tensor(counts, own, self.everyone)
+        return counts.cpu().numpy()
+
+    def stages(self, routing_map: Tensor) -> list[Stage]:
         # [source rank, its expert-tensor-parallel rank, part, destination rank, its expert]
-        table = counts.cpu().numpy().reshape(self.ep, self.etp, self.parts, self.ep, self.local)
+        shape = (self.ep, self.etp, self.parts, self.ep, self.local)
+        table = self.counts(routing_map).reshape(shape)
         rank, share = divmod(self.everyone.rank(), self.etp)
 
         arrivals = [table[:, :, part, rank, run].swapaxes(0, 1) for part, run in self.splits]
         sizes = [each.sum((0, 1)) for each in arrivals]
         keys = [_expert_of_each_row(each) for each in arrivals]
-        # One copy, made while the device is idle after the wait.
         arrays = [*sizes, *(each for each in keys if each is not None)]
-        whole = torch.from_numpy(np.concatenate(arrays)).to(routing_map.device)
+        whole = upload(torch.from_numpy(np.concatenate(arrays)), routing_map.device)
         uploaded = whole.split([len(each) for each in arrays])
         uploaded_keys = iter(uploaded[len(sizes) :])
         return [

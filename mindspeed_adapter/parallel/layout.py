@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.ops.attention_tiles import positions_of
+from mindspeed_adapter.platforms.devices import upload
 
 
 class Run(NamedTuple):
@@ -95,4 +96,4 @@ class TokenLayout:
 def orders(layout: TokenLayout, ranks: range, device: torch.device) -> tuple[Tensor, Tensor]:
     """The index that sorts these ranks' tokens, laid end to end, and the one that undoes it."""
     order = layout.positions(ranks).argsort()
-    return order.to(device), order.argsort().to(device)
+    return upload(order, device), upload(order.argsort(), device)

@@ -1,7 +1,7 @@
 """Tensor-parallel matmuls in chunks of tokens, so that one chunk computes while others are sent."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,14 +9,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_adapter.ops.linear import weight_gradient
+from mindspeed_adapter.parallel import mc2
+
 
 @dataclass(frozen=True)
 class Link:
-    """With `sequence_parallel`, each rank has 1 / TP of the sequence between the linear layers."""
+    """With `sequence_parallel`, each rank has 1 / TP of the sequence between the linear layers.
+
+    With `fused`, an NPU's MC2 kernels take the place of the chunks, within their limits.
+    """
 
     group: dist.ProcessGroup
     sequence_parallel: bool
     chunks: int
+    fused: bool = False
 
 
 def column_product(
@@ -38,15 +45,15 @@ def row_product(x: Tensor, weight: Tensor, link: Link) -> Tensor:
 class _Column(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, link: Link, widths: Sequence[int]) -> tuple:
-        ctx.link, ctx.heads = link, len(weight) // sum(widths)
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.link, ctx.heads, ctx.weight = link, len(weight) // sum(widths), weight
+        ctx.save_for_backward(x if weight.requires_grad else None)
         blocks = weight.unflatten(0, (ctx.heads, -1)).split(list(widths), 1)
         return _gather_and_multiply(x, [block.flatten(0, 1).t() for block in blocks], link)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *more: Tensor) -> tuple:
-        (x, weight), link = ctx.saved_tensors, ctx.link
+        (x,), weight, link = ctx.saved_tensors, ctx.weight, ctx.link
         if more:
             by_head = [each.unflatten(-1, (ctx.heads, -1)) for each in (grad, *more)]
             grad = torch.cat(by_head, -1).flatten(-2)
@@ -54,28 +61,28 @@ class _Column(torch.autograd.Function):
             return _multiply_and_reduce(grad, weight, link, link.chunks)(), None, None, None
         # There are two matmuls, and each hides a whole collective.
         whole = _start_gather(_rows(x), link.group) if link.sequence_parallel else lambda: _rows(x)
-        grad_x = _multiply_and_reduce(grad, weight, link, 1)
-        grad_weight = _rows(grad).t() @ whole()
+        grad_x = _multiply_and_reduce(grad, weight, replace(link, fused=False), 1)
+        grad_weight = weight_gradient(weight, grad, whole())
         return grad_x(), grad_weight, None, None
 
 
 class _Row(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, link: Link) -> Tensor:
-        ctx.link = link
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.link, ctx.weight = link, weight
+        ctx.save_for_backward(x if weight.requires_grad else None)
         return _multiply_and_reduce(x, weight.t(), link, link.chunks)()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        x, weight = ctx.saved_tensors
+        (x,), weight = ctx.saved_tensors, ctx.weight
         (grad_x,), chunks = _gather_and_multiply(grad, [weight], ctx.link)
         if x is None:
             return grad_x, None, None
         # One matmul, since a sum of one for each chunk would round in half precision.
         whole = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 1)
-        return grad_x, _rows(whole).t() @ _rows(x), None
+        return grad_x, weight_gradient(weight, whole, x), None
 
 
 def _gather_and_multiply(
@@ -85,6 +92,13 @@ def _gather_and_multiply(
     if not link.sequence_parallel:
         return tuple(x @ matrix for matrix in matrices), [x]
     ranks, rows = link.group.size(), _rows(x)
+    shape = (ranks * len(x), *x.shape[1:-1], -1)
+    if link.fused and len(matrices) == 1 and mc2.is_usable(rows, ranks):
+        out, whole = mc2.gather_and_multiply(rows, matrices[0], link.group)
+        return (_shaped(out, shape),), [whole]
+    if link.chunks == 1:
+        whole = _start_gather(rows, link.group)()
+        return tuple(whole.view(shape) @ matrix for matrix in matrices), [whole]
     spans = _spans(len(rows), link.chunks)
     gathers = [_start_gather(rows[span], link.group) for span in spans]
     outs = tuple(x.new_empty(ranks * len(x), *x.shape[1:-1], each.shape[1]) for each in matrices)
@@ -109,6 +123,12 @@ def _multiply_and_reduce(
     """Start to sum x [S, B, K] times matrix [K, N] over the ranks."""
     if link.group.size() == 1:
         return _finisher(x @ matrix, [])
+    if link.fused and link.sequence_parallel and mc2.is_usable(_rows(x), link.group.size()):
+        out = mc2.multiply_and_scatter(_rows(x), matrix, link.group)
+        return _finisher(_shaped(out, (-1, *x.shape[1:-1], matrix.shape[1])), [])
+    if chunks == 1 and not link.sequence_parallel:
+        out = x @ matrix
+        return _finisher(out, [(dist.all_reduce(out, group=link.group, async_op=True), out)])
     shares = x.unflatten(0, (link.group.size() if link.sequence_parallel else 1, -1))
     out = x.new_empty(*shares.shape[1:-1], matrix.shape[1])
     shares, rows, transfers = shares.flatten(1, -2), _rows(out), []
@@ -138,6 +158,11 @@ def _finisher(result: Tensor, transfers: list[tuple[Any, Tensor]]) -> Callable[[
 def _spans(rows: int, chunks: int) -> list[slice]:
     chunks = min(chunks, rows)
     return [slice(rows * i // chunks, rows * (i + 1) // chunks) for i in range(chunks)]
+
+
+def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Not a view to autograd, so that the caller may change a function's result in place."""
+    return torch.ops.aten._unsafe_view(x, shape)
 
 
 def _rows(x: Tensor) -> Tensor:

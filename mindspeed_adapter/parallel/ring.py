@@ -24,6 +24,7 @@ class Ring:
     group: dist.ProcessGroup
     stride: int
     overlap: bool
+    fused_update: bool = False
 
     @property
     def size(self) -> int:
@@ -110,10 +111,23 @@ def zero_sum(like: Tensor) -> Tensor:
 
 
 def ring_attention(
-    query: Tensor, key: Tensor, value: Tensor, ring: Ring, plan: list[list[Tiles]], options: Options
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    ring: Ring,
+    plan: list[list[Tiles]],
+    orders: tuple[Tensor, Tensor] | None,
+    options: Options,
 ) -> Tensor:
-    """query: [S, B, N, D]. key, value: [S, B, G, D or Dv]. plan: see `visible_tiles`."""
-    return _Travelling.apply(*(x.contiguous() for x in (query, key, value)), ring, plan, options)
+    """query: [S, B, N, D]. key, value: [S, B, G, D or Dv].
+
+    plan, orders: see `visible_tiles` and `chunk_order`.
+    """
+    return _Travelling.apply(query, key, value, ring, plan, orders or (None, None), options)
+
+
+def _in_order(order: Tensor | None, *tensors: Tensor) -> list[Tensor]:
+    return [x.contiguous() if order is None else x.index_select(0, order) for x in tensors]
 
 
 def _join(key: Tensor, value: Tensor) -> Tensor:
@@ -133,9 +147,11 @@ class _Travelling(torch.autograd.Function):
         value: Tensor,
         ring: Ring,
         plan: list[list[Tiles]],
+        orders: tuple,
         options: Options,
     ) -> Tensor:
-        attention = TiledAttention(query, key, value, options)
+        query, key, value = _in_order(orders[0], query, key, value)
+        attention = TiledAttention(query, key, value, options, ring.fused_update)
 
         def visit(source: int, kv: Tensor) -> None:
             for tiles in plan[source]:
@@ -143,18 +159,21 @@ class _Travelling(torch.autograd.Function):
 
         ring.forward(_join(key, value), visit)
         out, lse = attention.result(query.dtype)
+        # The next layer keeps the output too, so it is kept in that layer's order.
+        (out,) = _in_order(orders[1], out)
         ctx.save_for_backward(key, value, query, out, lse)
-        ctx.settings = (attention, ring, plan)
+        ctx.settings = (attention, ring, plan, orders)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        attention, ring, plan = ctx.settings
-        key, value, *row = ctx.saved_tensors
-        row.append(grad)
+        attention, ring, plan, orders = ctx.settings
+        key, value, query, out, lse = ctx.saved_tensors
+        out, grad = _in_order(orders[0], out, grad)
+        row = (query, out, lse, grad)
         own = _join(key, value)
-        dq, dkv = zero_sum(row[0]), zero_sum(own)
+        dq, dkv = zero_sum(query), zero_sum(own)
 
         def add(calls: list[Tiles], kv: Tensor, total: Tensor) -> None:
             for tiles in calls:
@@ -167,4 +186,4 @@ class _Travelling(torch.autograd.Function):
             lambda half: add(plan[ring.rank][half::2], own, dkv),
         )
         dk, dv = _split(dkv.add_(others).to(key.dtype), key, value)
-        return dq.to(grad.dtype), dk, dv, None, None, None
+        return *_in_order(orders[1], dq.to(grad.dtype), dk, dv), None, None, None, None

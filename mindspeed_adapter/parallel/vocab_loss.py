@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_adapter.ops.cross_entropy import slice_gradient, slice_loss, soft_cap
+from mindspeed_adapter.ops.cross_entropy import kept, slice_gradient, slice_loss, soft_cap
+from mindspeed_adapter.ops.linear import accumulates, add_product
 
 NEVER = -3e4  # A logit that fp16 can hold. Infinity would make NaN of a slice that is all padding.
 
@@ -29,7 +30,7 @@ def hide_padding(logits: Tensor, tokens: int | None, group: dist.ProcessGroup | 
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    """Per-token losses. Keeps the logits as they are, and no fp32 copy.
+    """Per-token losses. Keeps one tensor of the logits' size and dtype.
 
     logits: [..., V / ranks]. labels: [...]. Returns [...] in fp32.
     """
@@ -91,15 +92,16 @@ class _FromLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, group: Any) -> Tensor:
         target, is_here = _localise(labels, logits.shape[1], group)
-        loss, share = _join(*slice_loss(logits, target), is_here, group)
-        ctx.save_for_backward(logits, target, is_here, share)
+        own, picked, saved = slice_loss(logits, target)
+        loss, share = _join(own, picked, is_here, group)
+        ctx.save_for_backward(saved, target, own, is_here, share)
         return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, target, is_here, share = ctx.saved_tensors
-        return slice_gradient(logits, target, *_weights(grad, share, is_here)), None, None
+        *inputs, is_here, share = ctx.saved_tensors
+        return slice_gradient(*inputs, *_weights(grad, share, is_here)), None, None
 
 
 class _FromHidden(torch.autograd.Function):
@@ -116,32 +118,33 @@ class _FromHidden(torch.autograd.Function):
     ) -> Tensor:
         target, is_here = _localise(labels, len(weight), group)
         chunks = zip(hidden.split(chunk), target.split(chunk), strict=True)
-        found = (slice_loss(logits(h, weight), t) for h, t in chunks)
-        losses, picked = zip(*found, strict=True)
-        loss, share = _join(torch.cat(losses), torch.cat(picked), is_here, group)
-        ctx.save_for_backward(hidden, weight, target, is_here, share)
-        ctx.chunk, ctx.cap, ctx.logits = chunk, cap, logits
+        found = (slice_loss(logits(h, weight), t)[:2] for h, t in chunks)
+        own, picked = map(torch.cat, zip(*found, strict=True))
+        loss, share = _join(own, picked, is_here, group)
+        ctx.save_for_backward(hidden, target, own, is_here, share)
+        ctx.weight, ctx.chunk, ctx.cap, ctx.logits = weight, chunk, cap, logits
         return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, target, is_here, share = ctx.saved_tensors
-        grad_hidden = hidden.new_empty(hidden.shape)
+        (hidden, target, own, is_here, share), weight = ctx.saved_tensors, ctx.weight
+        grad_hidden, total = hidden.new_empty(hidden.shape), None
         # Summed in fp32, so that the error does not grow with the number of chunks.
-        total = torch.zeros_like(weight, dtype=grad.dtype) if ctx.needs_input_grad[1] else None
-        columns = (hidden, grad_hidden, target, *_weights(grad, share, is_here))
+        is_direct = accumulates(weight) and weight.main_grad.dtype == grad.dtype
+        if ctx.needs_input_grad[1]:
+            total = weight.main_grad if is_direct else torch.zeros_like(weight, dtype=grad.dtype)
+        columns = (hidden, grad_hidden, target, own, *_weights(grad, share, is_here))
         for h, grad_h, *rest in zip(*(column.split(ctx.chunk) for column in columns), strict=True):
-            grad_logits = slice_gradient(logits := ctx.logits(h, weight), *rest)
+            grad_logits = slice_gradient(kept(logits := ctx.logits(h, weight)), *rest)
             if ctx.cap:
                 grad_logits.mul_(1 - logits.div_(ctx.cap).square_().clamp_(max=1))
             del logits
             grad_h.copy_(grad_logits @ weight)
-            if total is not None and total.dtype == weight.dtype:
-                total.addmm_(grad_logits.T, h)
-            elif total is not None:
-                total.add_(grad_logits.T @ h)
-        return grad_hidden, None if total is None else total.to(weight.dtype), *[None] * 5
+            if total is not None:
+                add_product(total, getattr(weight, "accumulation_kernel", "auto"), grad_logits, h)
+        grad_weight = None if total is None or is_direct else total.to(weight.dtype)
+        return grad_hidden, grad_weight, *[None] * 5
 
 
 class _ThroughFrozen(torch.autograd.Function):
@@ -163,9 +166,9 @@ class _ThroughFrozen(torch.autograd.Function):
         target, is_here = _localise(labels, len(weight), group)
         found = []
         for h, t in zip(hidden.split(chunk), target.split(chunk), strict=True):
-            loss, picked = slice_loss(logits := make(h, weight), t)
+            loss, picked, saved = slice_loss(make(h, weight), t)
             ones = torch.ones_like(loss)
-            found.append((loss, picked, slice_gradient(logits, t, ones, ones) @ weight))
+            found.append((loss, picked, slice_gradient(saved, t, loss, ones, ones) @ weight))
         loss, picked, rows = map(torch.cat, zip(*found, strict=True))
         loss, share = _join(loss, picked, is_here, group)
         ctx.save_for_backward(rows, weight, target, is_here, share)

@@ -35,6 +35,14 @@ def default_device() -> torch.device:
     return torch.device(platform.name, platform.runtime.current_device())
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from pageable memory would wait for all that the device has been given."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
+
+
 def translate_factory_options(options: dict[str, Any]) -> None:
     """Rewrite, in place, the keywords of a call such as `torch.zeros`."""
     if names_cuda(options.get("device")):

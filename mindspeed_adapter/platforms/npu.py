@@ -1,5 +1,6 @@
 """Loading torch_npu, and the environment that it needs."""
 
+import functools
 import importlib
 import os
 from datetime import timedelta
@@ -36,6 +37,20 @@ def load(why: str) -> None:
         lambda _: os.environ.setdefault("TORCH_NPU_DEVICE_CAPABILITY", "8.0"),
         "torch_npu.contrib.transfer_to_npu",
     )
+
+
+@functools.cache
+def chip() -> str:
+    """`A2`, `A3` or `A5`, from a name such as Ascend910B1, Ascend910_9391 or Ascend950PR_9599."""
+    name = importlib.import_module("torch_npu").npu.get_device_name()
+    return "A5" if "950" in name[:10] else "A3" if name.startswith("Ascend910_93") else "A2"
+
+
+def tune_environment() -> None:
+    """What torch_npu's manual recommends for training. It reads them at the first allocation."""
+    os.environ.setdefault("TASK_QUEUE_ENABLE", "2")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
 
 
 def environment_problems() -> list[str]:

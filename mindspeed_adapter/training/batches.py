@@ -10,10 +10,15 @@ from megatron.training import get_args
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.features import WITHOUT_TE
+from mindspeed_adapter.platforms.devices import default_device, upload
 
 
 def cp_shard_batch(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
-    """This context-parallel rank's tokens. With `counts`, they enter the logged throughput."""
+    """This context-parallel rank's tokens, on the device. Packing's offsets stay on the host.
+
+    With `counts`, they enter the logged throughput.
+    """
     size, length = batch["tokens"].shape
     batch = flatten_batch_for_packed_sequences(batch)
     if "padding_mask" in batch:
@@ -23,6 +28,9 @@ def cp_shard_batch(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
     elif counts and getattr(get_args(), "no_pad_to_seq_lengths", False):
         update_seqlen_stats_from_cu_seqlens(torch.arange(size + 1) * length)
     batch = get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
+    on_host = {"cu_seqlens"} if WITHOUT_TE.holds() else set()
+    for name in batch.keys() - on_host:
+        batch[name] = upload(batch[name], default_device())
     return batch | {"sample_length": length}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.enums import ModelType
+from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.core.utils import get_attr_wrapped_model
@@ -27,6 +28,8 @@ from mindspeed_adapter.training.batches import documents
 
 # --check-for-spiky-loss flags a loss this many times the largest so far, as upstream does.
 SPIKE = 10
+
+_unchecked: list[Tensor] = []
 
 
 def main(**defaults: Any) -> None:
@@ -102,8 +105,12 @@ def masked_loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str,
     loss, count = (losses.float() * mask).sum(), mask.sum()
     args, reruns = get_args(), get_rerun_state_machine()
     if args.check_for_nan_in_loss_and_grad:
-        message = "the loss is NaN or infinite"
-        reruns.validate_result(loss, lambda value: not value.isfinite(), message, fatal=True)
+        _unchecked.append(loss.detach())
+    # Reading a loss waits for the device, so a step's are read together, before its update.
+    if len(_unchecked) >= (get_num_microbatches() if torch.is_grad_enabled() else 1):
+        total, message = torch.stack(_unchecked).sum(), "the loss is NaN or infinite"
+        _unchecked.clear()
+        reruns.validate_result(total, lambda value: not value.isfinite(), message, fatal=True)
     if args.check_for_spiky_loss:
         factor = getattr(args, "spiky_loss_factor", SPIKE)
         is_spike = partial(reruns.is_unexpectedly_large, threshold=factor, context="loss")

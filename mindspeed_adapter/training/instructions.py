@@ -21,7 +21,7 @@ from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers import router_statistics
 from mindspeed_adapter.layers.objective import summed
 from mindspeed_adapter.messages import log_rank_0
-from mindspeed_adapter.platforms.devices import default_device
+from mindspeed_adapter.platforms.devices import default_device, upload
 from mindspeed_adapter.training.batches import check_ids, cp_shard_batch
 
 COLUMNS = ("tokens", "labels", "loss_mask", "position_ids")
@@ -77,7 +77,6 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
         batch["padding_mask"] = torch.arange(length) >= lengths[:, None]
     if args.dataloader_inter_document_masking:
         batch["cu_seqlens"] = offsets[:, : length + 1].clamp(max=length)
-    batch = {name: x.to(default_device(), non_blocking=True) for name, x in batch.items()}
     return cp_shard_batch(batch, counts=is_training and not vp_stage)
 
 
@@ -91,7 +90,7 @@ def _next_of_step(samples: Any, vp_stage: int | None) -> dict[str, Any]:
         sums = [
             sum(float(sample[name].sum()) for sample in ahead) for name in ("loss_mask", "length")
         ]
-        counts = torch.tensor(sums).to(default_device(), non_blocking=True)
+        counts = upload(torch.tensor(sums), default_device())
         trained, real = summed(counts, mpu.get_data_parallel_group()).clamp(min=1)
         router_statistics.trained_share = trained / real
     return ahead.popleft()

@@ -19,7 +19,7 @@ from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_l
 
 from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.platforms.devices import default_device
+from mindspeed_adapter.platforms.devices import default_device, upload
 from mindspeed_adapter.training.batches import check_ids, cp_shard_batch
 
 # Dataset settings whose flag has another name. The rest are copied by name.
@@ -110,13 +110,15 @@ def _needs_data(vp_stage: int | None) -> bool:
 
 
 def _reads(vp_stage: int | None) -> bool:
-    return mpu.get_tensor_model_parallel_rank() == 0 and _needs_data(vp_stage)
+    """Every rank reads packed samples, or it would wait for the device to learn their offsets."""
+    is_first = mpu.get_tensor_model_parallel_rank() == 0
+    return _needs_data(vp_stage) if is_first else get_args().dataloader_inter_document_masking
 
 
 def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, Any]:
     """The next micro-batch, on the device. It is empty on a stage that needs no data.
 
-    One rank of each tensor-parallel group reads it, and broadcasts it to the others. Each
+    One rank of each tensor-parallel group reads an unpacked one, and broadcasts it. Each
     context-parallel rank keeps its own tokens. Packed samples are laid end to end, as [1, B * S].
     """
     if not _needs_data(vp_stage):
@@ -132,16 +134,17 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     }
     if args.create_attention_mask_in_dataloader:
         layout["attention_mask"] = ((size, 1, args.seq_length, args.seq_length), torch.bool)
-    if args.dataloader_inter_document_masking:
-        layout["cu_seqlens"] = ((size, args.seq_length + 1), torch.int32)
+    counts = is_training and not vp_stage
     if _reads(vp_stage):
         sample = next(samples)
         check_ids(sample, min(args.unpadded_vocab_size, args.padded_vocab_size))
-        batch = {name: sample[name].to(device, non_blocking=True) for name in layout}
+        if args.dataloader_inter_document_masking:
+            return cp_shard_batch({name: sample[name] for name in (*layout, "cu_seqlens")}, counts)
+        batch = {name: upload(sample[name], device) for name in layout}
     else:
         batch = {name: torch.empty(s, dtype=d, device=device) for name, (s, d) in layout.items()}
     group = mpu.get_tensor_model_parallel_group()
     if group.size() > 1:
         for tensor in batch.values():
             torch.distributed.broadcast(tensor, group=group, group_src=0)
-    return cp_shard_batch(batch, counts=is_training and not vp_stage)
+    return cp_shard_batch(batch, counts)

@@ -44,11 +44,6 @@ feature.flag(
     choices=range(5),
 )
 feature.toggle(
-    "--use-fused-ring-attention-update",
-    "It chooses the kernel that merges the ring's partial results. Here there is one way.",
-    status="no-effect",
-)
-feature.toggle(
     "--kv-head-repeat-before-uly-alltoall",
     "Ulysses always repeats KV heads, as far as its ranks need.",
     status="no-effect",

@@ -12,7 +12,14 @@ feature.switch("--use-flash-attn", "Flash attention, which keeps no S x S tensor
 feature.shadows["--use-flash-attn"] = "Upstream parses it, and reads it nowhere."
 feature.toggle(
     "--mla-fa-without-pad",
-    "Give the attention kernel MLA's values as they are, not zero-padded to the keys' width.",
+    "Give attention MLA's values as they are, not zero-padded to the keys' width. An NPU always "
+    "does.",
+    config="model",
+)
+feature.toggle(
+    "--use-fused-ring-attention-update",
+    "On an NPU, join the ring's partial results with torch_npu's kernel. `selftest --time` says "
+    "whether that is faster.",
     config="model",
 )
 feature.flag(

@@ -18,11 +18,6 @@ feature.flag(
     "One grouped matmul for all of a rank's experts. The parameters and checkpoints stay those "
     "of sequential experts.",
 )
-feature.toggle(
-    "--gemm-gradient-accumulation-fusion",
-    "Add the experts' weight gradients straight into the main gradient.",
-    config="model",
-)
 feature.toggle(EXTEND, f"`{ETP} 1`, with EP multiplied by TP.", status="alias")
 feature.flag(
     "--moe-zero-memory",
@@ -87,13 +82,6 @@ def check_there_are_experts(args: Namespace) -> Iterator[str]:
     has_shared = args.moe_shared_expert_intermediate_size
     if args.moe_shared_expert_gate and not has_shared:
         yield "--shared-expert-gate would have no effect. Add --n-shared-experts."
-
-
-@feature.check
-@feature.check_config
-def check_grouped(settings: Any) -> Iterator[str]:
-    if settings.gemm_gradient_accumulation_fusion and not settings.moe_grouped_gemm:
-        yield "--gemm-gradient-accumulation-fusion needs --moe-grouped-gemm. Add it."
 
 
 @feature.wrap(

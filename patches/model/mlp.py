@@ -8,7 +8,7 @@ from mindspeed_adapter.features import Feature
 
 feature = Feature("mlp")
 
-feature.switch("--use-fused-swiglu", "Fused SwiGLU.", config="model")
+feature.switch("--use-fused-swiglu", "Fused SwiGLU and GeGLU.", config="model")
 feature.flag("--no-bias-swiglu-fusion", "`--no-use-fused-swiglu`.", status="alias")
 feature.toggle(
     "--recompute-activation-function",

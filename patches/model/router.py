@@ -174,11 +174,9 @@ def _check_groups(config: Any) -> Iterator[str]:
 def change_routing(original: Callable, self: Any, padding_mask: Any) -> Any:
     from megatron.core.transformer.moe import router
 
-    from mindspeed_adapter.layers.router import must_normalise, route
+    from mindspeed_adapter.layers.router import route
     from mindspeed_adapter.layers.router_statistics import route_real_tokens
 
-    if not self.config.fix_router and not must_normalise(self.config):
-        return route_real_tokens(original, self, padding_mask)
     changed = partial(route, router.topk_routing_with_score_function, self.config)
     with swapped(router, topk_routing_with_score_function=changed):
         return route_real_tokens(original, self, padding_mask)

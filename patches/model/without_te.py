@@ -17,8 +17,6 @@ feature.flag(
     status="alias",
 )
 for _flag, _note in {
-    "--no-gradient-accumulation-fusion": "Without Apex, a weight's gradient is always computed "
-    "first and then added to the main gradient.",
     "--no-masked-softmax-fusion": "Flash attention has no separate softmax.",
     "--no-persist-layer-norm": "It chooses between two of Apex's kernels.",
     "--no-bias-dropout-fusion": "Nothing is compiled, so both forms run the same code.",
@@ -35,6 +33,8 @@ def drop_missing_fusions(original: Callable, self: Any) -> None:
     if WITHOUT_TE.holds():
         self.apply_rope_fusion = False  # `use_fused_rotary_pos_emb` takes its place.
     if WITHOUT_TE_OR_APEX.holds():
+        # Megatron reads its own field as leave to call Apex.
+        self.gemm_gradient_accumulation_fusion |= self.gradient_accumulation_fusion
         self.gradient_accumulation_fusion = False
         self.masked_softmax_fusion = False
     original()

@@ -84,3 +84,19 @@ def norm_without_waits(
     from mindspeed_adapter.optim.build import l2_norm
 
     return l2_norm([x for tensors in tensor_lists for x in tensors if x.numel()]), None
+
+
+@feature.wrap(
+    "megatron.core.utils:local_multi_tensor_scale",
+    "The fallback for clipping makes a temporary, and two launches, for each tensor.",
+    retire="Megatron uses torch's foreach operators.",
+)
+def clip_at_once(
+    original: Callable, chunk_size: int, noop_flag: Any, tensor_lists: list[list], scale: float
+) -> None:
+    import torch
+
+    if tensor_lists[0] is not tensor_lists[1]:
+        return original()
+    if tensors := [x for x in tensor_lists[0] if x.numel()]:
+        torch._foreach_mul_(tensors, scale)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.features import OFF_CUDA, WITHOUT_TE, Feature
+from mindspeed_adapter.features import FOR_NPU, OFF_CUDA, WITHOUT_TE, Feature
 from mindspeed_adapter.messages import dest_of, log_once
 from mindspeed_adapter.patching.swap import swapped
 
@@ -65,6 +65,25 @@ def follow_dispatch_synonyms(args: Namespace) -> None:
     args.moe_alltoall_overlap_comm |= args.moe_fb_overlap
     if args.moe_token_dispatcher_type == "alltoall_seq":
         args.moe_token_dispatcher_type = "alltoall"
+
+
+for _name in ("moe-grouped-gemm", "moe-permute-fusion"):
+    feature.toggle(f"--no-{_name}", f"Leave `--{_name}` off. On an NPU it is on by default.")
+feature.shadows["--no-moe-grouped-gemm"] = "Only some releases have it."
+
+
+@feature.translate
+def choose_fast_experts(args: Namespace) -> None:
+    """They change results only by rounding, and no checkpoint."""
+    is_default = bool(args.num_experts) and FOR_NPU.holds()
+    args.moe_grouped_gemm = (args.moe_grouped_gemm or is_default) and not args.no_moe_grouped_gemm
+    args.moe_permute_fusion &= not args.no_moe_permute_fusion
+    is_free = not (args.no_moe_permute_fusion or args.moe_pad_expert_input_to_capacity)
+    typed = getattr(args, "typed_flags", ())
+    if is_default and is_free and "--moe-token-dispatcher-type" not in typed:
+        args.moe_token_dispatcher_type = "alltoall"
+    if is_default and is_free and args.moe_token_dispatcher_type != "allgather":
+        args.moe_permute_fusion = True
 
 
 @feature.check

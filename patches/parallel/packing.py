@@ -111,7 +111,8 @@ def build_on_every_stage(original: Callable, self: Any) -> None:
 
     original()
     if _script_packs():
-        self.is_built_on_rank = lambda: mpu.get_tensor_model_parallel_rank() == 0
+        asked = self.is_built_on_rank
+        self.is_built_on_rank = lambda: mpu.get_tensor_model_parallel_rank() == 0 or asked()
         # The config is what is sent to the loader's worker processes.
         self.config.fix_sub_seq_length = script_flag("fix_sub_seq_length")
 

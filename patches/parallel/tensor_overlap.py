@@ -33,20 +33,31 @@ feature.toggle(
     f"It chooses MindSpeed's kernel for `{COC}`. The chunks here are ordinary matmuls.",
     status="no-effect",
 )
-for _flag, _note in {
-    "--use-ascend-mc2": f"`{COC}`: the same overlap, in chunks instead of one fused kernel.",
-    "--mla-up-proj-tp-overlap": f"`{COC}`, which covers MLA's up-projections and the other layers.",
-}.items():
-    feature.toggle(_flag, _note, status="alias")
+feature.toggle(
+    "--use-ascend-mc2",
+    "Under sequence parallelism, one NPU kernel does a matmul and its collective. Elsewhere, and "
+    f"outside the kernels' limits, it is `{COC}`.",
+    config="model",
+)
+feature.toggle(
+    "--mla-up-proj-tp-overlap",
+    f"`{COC}`, which covers MLA's up-projections and the other layers.",
+    status="alias",
+)
+
+
+def _is_asked(settings: Any) -> bool:
+    """A `ModelParallelConfig` has neither field."""
+    return any(getattr(settings, name, False) for name in ("use_ascend_coc", "use_ascend_mc2"))
 
 
 @feature.translate
 def follow_coc_synonyms(args: Namespace) -> None:
-    args.use_ascend_coc |= args.use_ascend_mc2 or args.mla_up_proj_tp_overlap
+    args.use_ascend_coc |= args.mla_up_proj_tp_overlap
     if args.use_ascend_coc and args.coc_mode in (0, 1):
         log_rank_0(f"--coc-mode {args.coc_mode} switches {COC} off.")
         args.use_ascend_coc, args.coc_parallel_num = False, None
-    elif args.use_ascend_coc and args.tensor_model_parallel_size == 1:
+    elif _is_asked(args) and args.tensor_model_parallel_size == 1:
         log_rank_0(f"{COC} has nothing to hide at --tensor-model-parallel-size 1.")
 
 
@@ -56,7 +67,7 @@ def check_overlap(settings: Any) -> Iterator[str]:
     chunks = settings.coc_parallel_num
     if chunks is not None and chunks < 1:
         yield "--coc-parallel-num must be at least 1."
-    if not settings.use_ascend_coc:
+    if not _is_asked(settings):
         if (chunks or 1) > 1 or getattr(settings, "coc_mode", None) == 2:
             yield f"--coc-parallel-num and --coc-mode would have no effect. Add {COC}."
     elif not WITHOUT_TE.holds():
@@ -68,7 +79,7 @@ def check_overlap(settings: Any) -> Iterator[str]:
 def _overlaps(linear: Any) -> bool:
     # The dispatcher moves the experts' tokens, and the chunked loss brings a matmul of its own.
     return (
-        getattr(linear.config, "use_ascend_coc", False)  # A `ModelParallelConfig` lacks it.
+        _is_asked(linear.config)
         and linear.tp_group.size() > 1
         and not linear.explicit_expert_comm
         and "_forward_impl" not in vars(linear)

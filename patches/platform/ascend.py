@@ -28,6 +28,13 @@ def make_hccl_deterministic(args: Any) -> None:
         os.environ.setdefault("CLOSE_MATMUL_K_SHIFT", "1")
 
 
+@feature.translate
+def tune_environment(args: Any) -> None:
+    """Only for a launch: an engine that shares a framework's process may need other values."""
+    if ON_NPU.holds():
+        npu.tune_environment()
+
+
 @feature.check
 def check_hccl_is_deterministic(args: Any) -> Iterator[str]:
     is_off = os.environ.get("HCCL_DETERMINISTIC", "").lower() == "false"

@@ -119,3 +119,11 @@ def test_checkpoint_arguments_restore_a_dense_models_settings(train, tmp_path):
     whole = train(1, model, "--save-interval 2 --save", tmp_path)
     resumed = train(1, "--use-checkpoint-args --ckpt-step 2 --load", tmp_path)
     assert resumed.losses == {step: whole.losses[step] for step in (3, 4)}
+
+
+def test_groups_that_differ_only_in_their_rates_pair_up_in_any_order():
+    from mindspeed_adapter.checkpoints.resume import agree_on_rates
+
+    own = [{"wd_mult": 1.0, "max_lr": rate} for rate in (2e-5, 5e-4)]
+    agree_on_rates(own, saved := [dict(group) for group in reversed(own)])
+    assert saved == own[::-1]

@@ -16,7 +16,7 @@ from mindspeed_adapter.layers.attention import FlashAttention
 from mindspeed_adapter.layers.token_layout import packed_freqs
 from mindspeed_adapter.ops.attention_packed import packed_attention
 from mindspeed_adapter.parallel.layout import TokenLayout
-from mindspeed_adapter.parallel.visibility import visible_tiles
+from mindspeed_adapter.parallel.visibility import chunk_order, visible_tiles
 
 SIZES = {"num_layers": 2, "hidden_size": 48, "num_attention_heads": 6}
 
@@ -31,6 +31,10 @@ def test_the_zigzag_is_megatrons_and_padded_documents_are_split_as_transformer_e
 def seen(layout, rank, window=None):
     """How often each score is computed, [S / CP, S]."""
     counts = torch.zeros(layout.ends[-1] // layout.size, layout.ends[-1])
+
+    def order(rank):
+        return (chunk_order(layout, rank, torch.device("cpu")) or [torch.arange(len(counts))])[0]
+
     for source, calls in enumerate(visible_tiles(layout, rank, True, window)):
         for tiles in calls:
             for rows, columns in zip(tiles.rows.ranges, tiles.columns.ranges, strict=True):
@@ -39,8 +43,19 @@ def seen(layout, rank, window=None):
                 tile = tile.tril(diagonal) if tiles.causal else tile
                 tile = tile if tiles.window is None else tile.triu(diagonal - tiles.window)
                 assert tile.any(0).all() and tile.any(1).all()  # Nothing hidden is visited.
-                counts[rows.start : rows.stop, layout.positions([source])[list(columns)]] += tile
+                keys = layout.positions([source])[order(source)][list(columns)]
+                counts[order(rank)[list(rows), None], keys] += tile
     return counts
+
+
+@pytest.mark.parametrize("ends", [range(8, 400, 8), (5, 70, 200, 203, 390)], ids=["padded", "not"])
+def test_packed_tiles_are_slices(ends):
+    layout = TokenLayout.of(400, 4, ends)
+    calls = [
+        x for rank in range(4) for each in visible_tiles(layout, rank, True, None) for x in each
+    ]
+    indices = [side.index(torch.device("cpu")) for x in calls for side in (x.rows, x.columns)]
+    assert {type(index) for index in indices} == {slice}
 
 
 @given(st.lists(st.integers(0, 48), max_size=6), st.integers(2, 4), st.none() | st.integers(0, 48))

@@ -34,9 +34,10 @@ def install() -> None:
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
     from megatron.core.models.gpt import gpt_layer_specs, moe_module_specs
     from megatron.core.transformer import multi_latent_attention, multi_token_prediction
+    from megatron.core.transformer.experimental_attention_variant import absorbed_mla
 
     users = (gpt_layer_specs, moe_module_specs, multi_latent_attention, multi_token_prediction)
-    for module in users:
+    for module in (*users, absorbed_mla):
         for name, value in (CLASSES | {"TESpecProvider": TESpecProvider}).items():
             if vars(module).get(name, value) is None:
                 setattr(module, name, value)

@@ -20,6 +20,7 @@ from mindspeed_adapter.layers.te.linear import (
     refuse_options,
 )
 from mindspeed_adapter.ops.grouped_matmul import Groups
+from mindspeed_adapter.platforms.devices import upload
 
 
 class TEGroupedLinear(WithoutFP8):
@@ -71,7 +72,7 @@ class TEGroupedLinear(WithoutFP8):
         if x is None:
             return self
         counts = torch.as_tensor(m_splits)
-        groups = Groups(counts.tolist(), counts.to(x.device, torch.int64, non_blocking=True))
+        groups = Groups(counts.tolist(), upload(counts.long(), x.device))
         linears = Linears(self.experts(slice(None)), groups)
         if self.te_return_bias:
             return linears.multiply(x), list(linears.biases)
@@ -141,8 +142,7 @@ class NumberedExperts(Grouped, TEGroupedMLP):
         linear = getattr(self, name)
         if type(linear).forward is not TEGroupedLinear.forward:
             return _Wrapped(linear, range(self.num_local_experts), which, groups)
-        accumulate = self.config.gemm_gradient_accumulation_fusion
-        return Linears(linear().experts(which), groups, accumulate, defer)
+        return Linears(linear().experts(which), groups, defer)
 
 
 class _Wrapped(torch.nn.Module):

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
@@ -15,6 +14,7 @@ from torch import Tensor
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.norm import norm_parameters, normalize
 from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
+from mindspeed_adapter.ops.linear import linear
 from mindspeed_adapter.platforms.devices import default_device
 
 LOCAL_CLASSES = {"column": ColumnParallelLinear, "row": RowParallelLinear}
@@ -31,10 +31,10 @@ def local_linear(parallel_mode: str, *sizes: int, **options: Any) -> Any:
     """Megatron's own layer, which makes, marks and initialises this rank's parameters."""
     if parallel_mode == "row":
         options |= {"input_is_parallel": True, "skip_bias_add": True}
-    linear = LOCAL_CLASSES[parallel_mode](*sizes, **options)
-    if linear.bias is not None:  # Transformer Engine does so even with no initialisation.
-        linear.bias.data.zero_()
-    return linear
+    layer = LOCAL_CLASSES[parallel_mode](*sizes, **options)
+    if layer.bias is not None:  # Transformer Engine does so even with no initialisation.
+        layer.bias.data.zero_()
+    return layer
 
 
 def refuse_options(layer: Any, options: dict[str, Any]) -> None:
@@ -142,7 +142,7 @@ class Linear(WithoutFP8):
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Any, **options: Any) -> Tensor:
         if self.local_class is None:
-            return F.linear(input, weight, bias)
+            return linear(input, weight) if bias is None else linear(input, weight) + bias
         return self.local_class._forward_impl(self, input, weight, bias=bias, **options)
 
     def sharded_state_dict(

@@ -1,6 +1,7 @@
 // The CANN calls that must do more than be logged; stubs.py appends the rest.
 // Device memory is the host's, and copies happen at once. Kernels do nothing.
 
+#include <stdio.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -196,5 +197,5 @@ int aclnnConstantPadNd(void*, size_t, void*, void* stream) {
 
 uint32_t HcclGetCommConfigCapability() { return 12; }
 int HcclGetCommAsyncError(void*, int* error) { return give(error, 0); }
-int HcclGetCommName(void*, char* name) { return !strcpy(name, "stub"); }
+int HcclGetCommName(size_t comm, char* name) { return sprintf(name, "%zu", comm) < 0; }
 }

@@ -6,21 +6,27 @@ To add one, decorate it with `registry.kernel` in a new module, and import that 
 from tests.support.npu.kernels import (
     attention,
     cross_entropy,
+    geglu,
     grouped_matmul,
+    mc2,
     permute,
     rms_norm,
     rotary,
     swiglu,
+    top_k,
     torch_operators,
 )
 
 __all__ = [
     "attention",
     "cross_entropy",
+    "geglu",
     "grouped_matmul",
+    "mc2",
     "permute",
     "rms_norm",
     "rotary",
     "swiglu",
+    "top_k",
     "torch_operators",
 ]

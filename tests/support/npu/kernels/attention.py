@@ -136,3 +136,20 @@ class _Call(SimpleNamespace):
             "head widths must satisfy 768 >= Dq = Dk >= Dv",
         )
         require(self.scale != 1 or width == 1, "scale was left at its default of 1")
+
+
+@kernel
+def npu_ring_attention_update(input_layout, actual_seq_qlen, input_softmax_layout, **tensors):
+    """Two of out [S, B, N * D], maximum and sum [B, N, S, 8] -> one."""
+    require(input_layout == "SBH", "only SBH is modelled")
+    outs, maxima, sums = (
+        torch.stack([tensors[f"{side}_{name}"] for side in ("prev", "cur")])
+        for name in ("attn_out", "softmax_max", "softmax_sum")
+    )
+    _, batch, heads, length, _ = maxima.shape
+    require(outs.shape[1:3] == (length, batch), "the statistics must be [B, N, S, 8]")
+    require(maxima.isfinite().all(), "nothing says what an infinite maximum gives")
+    terms = sums * (maxima - maxima.amax(0)).exp()
+    shares = (terms / terms.sum(0))[..., :1].permute(0, 3, 1, 2, 4)
+    out = (outs.unflatten(3, (heads, -1)) * shares).sum(0).flatten(2)
+    return out.to(outs.dtype), maxima.amax(0), terms.sum(0)

@@ -15,6 +15,13 @@ def npu_rms_norm(input, gamma, epsilon):
 
 
 @kernel
+def npu_add_rms_norm(x1, x2, gamma, epsilon):
+    """-> y, rstd, and x1 + x2."""
+    require(x1.shape == x2.shape and x1.dtype == x2.dtype == gamma.dtype, "one shape and dtype")
+    return *npu_rms_norm(total := (x1 + x2).contiguous(), gamma, epsilon), total
+
+
+@kernel
 def npu_rms_norm_backward(dy, input, gamma, rstd):
     """-> dx [..., H], and dgamma [H], which is fp32 whatever gamma is."""
     dims = _normalised_dims(input, gamma)

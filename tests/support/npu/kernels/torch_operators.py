@@ -81,12 +81,18 @@ def _layer_norm_backward(grad, input, shape, mean, rstd, weight, bias, mask):
     return d_input.to(input.dtype), *d_parameters
 
 
+def _addmm_(total, left, right, **scalars):
+    """The device takes half-precision operands for an fp32 total."""
+    return total.addmm_(left.to(total.dtype), right.to(total.dtype), **scalars)
+
+
 def _fp32(*tensors):
     return [None if x is None else x.float() for x in tensors]
 
 
 # torch's operators whose results on the device are not the CPU's: fp32 statistics, and bit masks.
 DIFFERENT = {
+    aten.addmm_.default: _addmm_,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten.native_dropout.default: lambda input, p, train: _npu_dropout(input, p),
