@@ -13,6 +13,7 @@ from mindspeed_adapter.cli.table import markdown_table
 from mindspeed_adapter.patches.releases import megatron_version
 
 NAMES = [
+    "counted",
     "dense",
     "lengths",
     "moe",

@@ -1,7 +1,6 @@
-"""The NPU path, counted and not timed: bytes outside products and attention, waits and launches."""
+"""The NPU path, counted and not timed: bytes outside matmuls and attention, waits and launches."""
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +11,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.npu import fake_npu, run_on_npu
+from tests.support.training import LLAMA, TINY, run_launcher, words
 
 TOKENS, VOCAB, MIB = 4096, 128256, 2**20
 PRODUCTS = re.compile(r"\.(add|badd)?b?mm_?$|matmul|fusion_attention|linear")
 UNTOUCHED = re.compile(r"empty|detach|alias|_unsafe_view|prim\.|c10d")
+JOB = "--bf16 --train-iters 1 --mock-data --tokenizer-type NullTokenizer --vocab-size 63"
+MICRO_BATCHES = {  # Of two layers.
+    "packed micro-batch under TP": (
+        2,
+        "--tensor-model-parallel-size 2 --sequence-parallel --reset-attention-mask "
+        "--reset-position-ids --fix-sub-seq-length 5",
+    ),
+    "micro-batch with one MoE layer": (
+        1,
+        "--num-experts 8 --moe-router-topk 2 --moe-layer-freq [0,1] --fix-router",
+    ),
+}
 COMMON = {
     "normalization": "RMSNorm",
     "gated_linear_unit": True,
@@ -46,6 +58,8 @@ class Traffic(TorchDispatchMode):
             tensors = [result] * 2
         elif re.search(r"scatter(_add)?_$|index_(add|put)_$", name):
             tensors = [max((x for x in tensors if x is not args[0]), key=torch.numel)] * 3
+        elif name.endswith("_npu_moe_token_unpermute"):
+            tensors.pop()  # It hands its input back, for autograd.
         self.bytes[name] += sum(x.nbytes for x in tensors if x.device.type == "npu")
         return result
 
@@ -131,14 +145,49 @@ def traffic(build: Callable[[int], torch.nn.Module]) -> dict[str, Counter[str]]:
     return {"layer": two - one, "ends": one - (two - one)}
 
 
-if __name__ == "__main__":
-    import benchmarks.counted as c
+def floors() -> dict[Callable, int]:
+    """A layer's MiB if each step were one bf16 kernel, with nothing recomputed or rearranged.
 
-    for name in sys.argv[1:]:
-        for part, x in run_on_npu(1, c.traffic, getattr(c, name)).results[0].items():
-            print(
-                name,
-                part,
-                x.total() // MIB,
-                {k: v // MIB for k, v in x.most_common(22) if v >= MIB},
-            )
+    docs/benchmarks.md derives the counts of passes.
+    """
+
+    def passes(*terms: tuple[int, int]) -> int:
+        return sum(count * width for count, width in terms) * 2 * TOKENS // MIB
+
+    inner, heads, experts = 8192, 128, 8 * 2048
+    return {
+        llama: passes((8, 14336), (20, 4096), (4, 40 * 128)),
+        deepseek: passes(
+            (8, experts + 2048), (8, experts), (20 + 12 + 36, 7168), (5, 2048), (4, heads * 64)
+        ),
+        mamba: passes((10, inner + 2048), (27 + 39, inner), (14, heads * 256), (11, 4096)),
+    }
+
+
+def per_micro_batch(ranks: int, flags: str) -> tuple[int, int]:
+    """The waits and launches that one more micro-batch adds to a step, on the busiest rank."""
+    one, two = (
+        run_on_npu(
+            ranks, run_launcher, words(TINY, LLAMA, JOB, flags, "--global-batch-size", str(n))
+        ).cann
+        for n in (2, 4)
+    )
+    pairs = list(zip(one, two, strict=True))
+    waits = max(b.waits.total() - a.waits.total() for a, b in pairs)
+    return waits, max(b.launches - a.launches for a, b in pairs)
+
+
+def measure() -> list[dict[str, Any]]:
+    rows = []
+    for build, floor in floors().items():
+        found = run_on_npu(1, traffic, build).results[0]
+        name = build.__name__
+        rows.append({"count": f"{name}, MiB a layer", "value": found["layer"].total() // MIB})
+        rows[-1]["floor"] = floor
+        if build is llama:
+            ends = found["ends"].total() // MIB
+            rows.append({"count": "embedding, output layer and loss, MiB", "value": ends})
+    for name, (ranks, flags) in MICRO_BATCHES.items():
+        counts = zip(("waits", "launches"), per_micro_batch(ranks, flags), strict=True)
+        rows += [{"count": f"{name}, {kind}", "value": value} for kind, value in counts]
+    return [row | {"floor": row.get("floor", "")} for row in rows]

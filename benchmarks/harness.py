@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from benchmarks.storage import StorageTracker
 from mindspeed_adapter import platforms
+from mindspeed_adapter.patches import STOCK_VARIABLE
 from mindspeed_adapter.platforms.devices import default_device
 
 LAYERS, HIDDEN, MLP, HEADS, GROUPS, VOCAB, LENGTH = 4, 512, 1792, 8, 2, 8192, 2048
@@ -111,6 +112,7 @@ class MegatronTrainer(Trainer):
             hidden_dropout=0,
             attention_dropout=0,
             params_dtype=dtype,
+            gradient_accumulation_fusion=STOCK_VARIABLE not in os.environ,  # As in a launch.
             **options,
         )
         settings = optimizer.OptimizerConfig(

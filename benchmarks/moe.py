@@ -74,7 +74,6 @@ class MegatronMoE(MegatronTrainer):
             moe_token_dispatcher_type="alltoall",
             moe_grouped_gemm=True,
             moe_permute_fusion=True,
-            gemm_gradient_accumulation_fusion=True,
             **options,
         )
 

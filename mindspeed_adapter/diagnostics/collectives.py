@@ -75,7 +75,9 @@ def composites() -> Iterator[tuple[str, Tensor, Tensor, float]]:
     x, weight = (
         torch.rand(shape, generator=generator) < 0.1 for shape in ((8 * size, 256), (8, 256))
     )
-    x, weight, link = x.bfloat16(), weight.bfloat16(), Link(dist.group.WORLD, True, 4, fused=True)
+    x, weight, world = x.bfloat16(), weight.bfloat16(), dist.group.WORLD
+    assert world is not None
+    link = Link(world, True, 4, fused=True)
     if size > 1:
         (found,) = column_product(x.chunk(size)[rank].to(device), weight.to(device), link)
         yield "MC2 all-gather", found, (whole := x.float() @ weight.float().t()), 0

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from mindspeed_adapter import platforms
-from mindspeed_adapter.diagnostics import formulas
 from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
 from mindspeed_adapter.ops.permute import permute, permute_scalars, unpermute
-from mindspeed_adapter.ops.top_k import choose_experts
+from mindspeed_adapter.ops.top_k import sigmoid_routing
 
 
 def cases(length: int) -> Iterator[Case]:
@@ -36,18 +35,22 @@ def cases(length: int) -> Iterator[Case]:
     if platforms.current().name == "npu":  # Elsewhere Megatron chooses.
         # Distinct, and far enough apart that no rounding reorders them.
         logits = torch.rand(len(x), 32, generator=generator).argsort() / 8 - 2
-        routing = {"logits": logits, "bias": torch.arange(32) / 512}
-        yield Case("top-k routing", _chosen, _plain_choice, [], routing, dtypes=(torch.float32,))
+        bias = {"bias": torch.arange(32) / 512}
+        yield Case("top-k routing", _routed, _plain_routing, [logits], bias, (torch.float32,))
 
 
-def _chosen(logits: Tensor, bias: Tensor) -> Tensor:
-    chosen = choose_experts(logits, 4, True, bias, 4, 2)
-    assert chosen is not None
-    return chosen.float().sort().values
+def _routed(logits: Tensor, bias: Tensor) -> Tensor:
+    weights, chosen = sigmoid_routing(logits, 4, 4, 2, bias, 2.5)
+    return torch.zeros_like(logits).scatter(1, chosen, weights)
 
 
-def _plain_choice(logits: Tensor, bias: Tensor) -> Tensor:
-    return formulas.choose_experts(logits.sigmoid() + bias, 4, 4, 2).to(logits.dtype)
+def _plain_routing(logits: Tensor, bias: Tensor) -> Tensor:
+    """The best 4 in the best 2 of 4 groups, each of which counts as its best 2."""
+    grouped = (logits.sigmoid() + bias).unflatten(1, (4, -1))
+    worth = grouped.topk(2).values.sum(2, keepdim=True)
+    ranked = grouped.where(worth >= worth.topk(2, 1).values[:, 1:], -torch.inf).flatten(1)
+    weights = logits.sigmoid() * (ranked >= ranked.topk(4).values[:, 3:])
+    return 2.5 * weights / weights.sum(1, keepdim=True)
 
 
 def plain_product(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:

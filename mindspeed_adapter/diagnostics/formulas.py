@@ -83,11 +83,3 @@ def geglu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         return gate * up * (1 + torch.tanh(0.7978845608 * (gate + 0.044715 * gate**3))) / 2
     return gate * up * (1 + torch.erf(gate * 0.5**0.5)) / 2
-
-
-def choose_experts(scores: Tensor, top_k: int, groups: int, kept: int) -> Tensor:
-    """scores: [T, E], with any bias added. Returns [T, top_k], in rising order."""
-    grouped = scores.unflatten(1, (groups, -1))
-    worth = grouped.topk(top_k // kept if kept < groups else 1).values.sum(2)
-    is_kept = worth >= worth.topk(kept).values[:, -1:]
-    return grouped.where(is_kept[..., None], -torch.inf).flatten(1).topk(top_k)[1].float().sort()[0]

@@ -22,6 +22,7 @@ def cases(length: int) -> Iterator[Case]:
     x, gate = random(2, length, 2, 128)
     inputs = [x, random(128, 4), random(128)]
     yield Case("causal_conv", causal_conv, plain_conv, inputs, {"positions": positions})
+    yield Case("causal_conv, one document", causal_conv, plain_conv, inputs)
     options = {"groups": 2, "eps": 1e-5}
     yield Case("gated_norm", gated_norm, plain_gated_norm, [x, gate, random(128)], options)
     dt, A = F.softplus(random(length, 2, 4) - 3), -random(4).exp()

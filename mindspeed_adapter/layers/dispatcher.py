@@ -62,7 +62,8 @@ class StagedDispatcher(MoETokenDispatcher):
     def run(self, layer: MoELayer, hidden: Tensor, probs: Tensor, routing_map: Tensor) -> Tensor:
         """hidden: [S, B, H]. probs, routing_map: [S * B, E]. Returns [S, B, H]."""
         keys, experts = self.planner.sort_keys(routing_map, self.config.moe_router_topk)
-        probs = probs.gather(1, experts)
+        chosen, values = vars(probs).get("top_values", (None, None))
+        probs = values if chosen is experts else probs.gather(1, experts)
         stages = self.planner.stages(routing_map)
         count = sum(sum(stage.sent) for stage in stages)
         if count > keys.numel():

@@ -7,8 +7,8 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from mindspeed_adapter.ops import top_k
 from mindspeed_adapter.ops.dispatch import at_least_fp32
-from mindspeed_adapter.ops.top_k import choose_experts
 
 
 def must_normalise(config: TransformerConfig) -> bool:
@@ -33,44 +33,38 @@ def route(
     is_own = config.fix_router or must_normalise(config)
     if not is_own and (options.get("fused") or options.get("dense_output")):
         return upstream(logits, topk, scaling_factor=scaling_factor, **options)
-    wide = at_least_fp32(logits)
-    options |= {"precomputed_indices": _choice(wide, topk, **options)}
-    # Megatron sorts the k only while gradients are on, and a recomputed pass must match the first.
-    with torch.enable_grad():
-        options |= {"fused": False, "dense_output": True}
-        weights, chosen = upstream(wide, topk, **options)
-    if must_normalise(config):
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    if scaling_factor:
-        weights = weights * scaling_factor
+    options |= {"fused": False, "dense_output": True}
+    scale = scaling_factor or 1.0
+    weights, chosen = _choose(upstream, config, at_least_fp32(logits), topk, scale, options)
     if config.fix_router:
         turns = torch.arange(chosen.numel(), device=chosen.device)
         chosen = turns.remainder_(logits.shape[1]).view_as(chosen)
+    weights = weights.to(logits.dtype)
+    probs = torch.zeros_like(logits).scatter(1, chosen, weights)
     routing_map = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
-    vars(routing_map)["top_indices"] = chosen  # The dispatcher need not find them again.
-    return torch.zeros_like(logits).scatter(1, chosen, weights.to(logits.dtype)), routing_map
+    # The dispatcher need not find them again, unless something makes other tables of these.
+    vars(routing_map)["top_indices"], vars(probs)["top_values"] = chosen, (chosen, weights)
+    return probs, routing_map
 
 
-def _choice(
-    logits: Tensor,
-    topk: int,
-    score_function: str = "softmax",
-    expert_bias: Tensor | None = None,
-    num_groups: int | None = None,
-    group_topk: int | None = None,
-    precomputed_indices: Tensor | None = None,
-    **others: Any,
-) -> Tensor | None:
-    """None leaves it to Megatron, which computes the chosen experts' weights either way."""
-    is_sigmoid = score_function == "sigmoid"
-    # Otherwise Megatron ranks groups by their logits, and the kernel by their probabilities.
-    is_softmax = score_function == "softmax" and (others.get("use_pre_softmax") or not group_topk)
-    if (
-        precomputed_indices is not None
-        or others.get("router_replay")
-        or not (is_sigmoid or is_softmax)
-    ):
-        return precomputed_indices
-    bias = expert_bias.float() if is_sigmoid and expert_bias is not None else None
-    groups = (num_groups or 1, group_topk) if group_topk else (1, 1)
-    return choose_experts(logits, topk, is_sigmoid, bias, *groups)
+def _choose(
+    upstream: Callable, config: Any, logits: Tensor, topk: int, scale: float, options: dict
+) -> tuple[Tensor, Tensor]:
+    """The weights and the experts, both [T, topk]."""
+    kind, kept = options.get("score_function", "softmax"), options.get("group_topk")
+    groups: tuple[int, int] = (options["num_groups"], kept) if kept else (1, 1)
+    is_free = not options.get("router_replay") and options.get("precomputed_indices") is None
+    if is_free and kind == "sigmoid" and topk > 1 and top_k.is_usable(logits, topk, *groups):
+        bias = options.get("expert_bias")
+        bias = None if bias is None else bias.float()
+        return top_k.sigmoid_routing(logits, topk, *groups, bias, scale)
+    # Megatron would otherwise rank groups by their logits, and the kernel ranks probabilities.
+    is_softmax = kind == "softmax" and (options.get("use_pre_softmax") or not kept)
+    if is_free and is_softmax and top_k.is_usable(logits, topk, *groups):
+        options |= {"precomputed_indices": top_k.softmax_choice(logits, topk, *groups)}
+    # Megatron sorts the k only while gradients are on, and a recomputed pass must match the first.
+    with torch.enable_grad():
+        weights, chosen = upstream(logits, topk, **options)
+    if must_normalise(config):
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights if scale == 1 else weights * scale, chosen

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_adapter.ops.dispatch import at_least_fp32
+from mindspeed_adapter.ops.dispatch import at_least_fp32, use_kernel
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -17,7 +17,42 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor | Non
     x: [S, B, C]. weight: [C, K]. bias: [C]. positions: [S], how far into its document each token
     lies. No token sees an earlier document. Returns [S, B, C] in x's dtype.
     """
+    if positions is None and x.dtype == weight.dtype and use_kernel("causal_conv", x):
+        return _Depthwise.apply(x, weight, bias)
     return _CausalConv.apply(x, weight, bias, positions)
+
+
+class _Depthwise(torch.autograd.Function):
+    """The NPU's convolution, which knows no documents. Keeps only the input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        out = torch.ops.aten.convolution(*_operands(x, weight), bias, *_geometry(weight))
+        # Detached, so that autograd sees no view, and a halo can be written into it.
+        return F.silu(out, inplace=True).squeeze(2).permute(2, 0, 1).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight, bias = ctx.saved_tensors
+        operands, geometry = _operands(x, weight), _geometry(weight)
+        out = torch.ops.aten.convolution(*operands, bias, *geometry)
+        grad = torch.ops.aten.silu_backward(grad.permute(1, 2, 0)[:, :, None].contiguous(), out)
+        grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
+            grad, *operands, bias.shape, *geometry, [True] * 3
+        )
+        return grad_x[:, :, 0, -len(x) :].permute(2, 0, 1), grad_weight.view_as(weight), grad_bias
+
+
+def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """An image of one row, [B, C, 1, K - 1 + S], and its filters."""
+    return F.pad(x.permute(1, 2, 0), (weight.shape[1] - 1, 0))[:, :, None], weight[:, None, None]
+
+
+def _geometry(weight: Tensor) -> tuple:
+    """Stride, padding, dilation, whether it is transposed, output padding, and groups."""
+    return [1, 1], [0, 0], [1, 1], False, [0, 0], len(weight)
 
 
 def _shifts(x: Tensor, width: int, positions: Tensor | None) -> Iterator[tuple[int, Tensor | None]]:
@@ -45,12 +80,13 @@ class _CausalConv(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, positions: Any) -> Tensor:
         taps = at_least_fp32(weight).T.contiguous()
         ctx.save_for_backward(x, taps, bias, positions)
-        return F.silu(_convolve(x, taps, bias, positions), inplace=True).to(x.dtype)
+        return F.silu(_convolve(at_least_fp32(x), taps, bias, positions), inplace=True).to(x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, taps, bias, positions = ctx.saved_tensors
+        saved, taps, bias, positions = ctx.saved_tensors
+        x = at_least_fp32(saved)  # Once: an NPU would promote a copy for each call.
         out = _convolve(x, taps, bias, positions)
         grad = torch.ops.aten.silu_backward.grad_input(at_least_fp32(grad), out, grad_input=out)
         grad_x, grad_taps, product = grad * taps[-1], torch.zeros_like(taps), grad * x
@@ -61,4 +97,4 @@ class _CausalConv(torch.autograd.Function):
             torch.mul(reached, x[:-distance], out=product[distance:])
             torch.sum(product[distance:], (0, 1), out=grad_taps[-1 - distance])
         grad_weight, grad_bias = grad_taps.T, grad.sum((0, 1))
-        return grad_x.to(x.dtype), grad_weight.to(bias.dtype), grad_bias.to(bias.dtype), None
+        return grad_x.to(saved.dtype), grad_weight.to(bias.dtype), grad_bias.to(bias.dtype), None

@@ -26,7 +26,8 @@ def accumulates(weight: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x: [..., K]. weight: [N, K]. Returns [..., N]."""
-    return _Linear.apply(x, weight) if accumulates(weight) else F.linear(x, weight)
+    is_cast = torch.is_autocast_enabled(x.device.type)
+    return F.linear(x, weight) if is_cast else _Linear.apply(x, weight)
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ def _ends(rows: int, device: torch.device) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight = weight  # A saved tensor may come back without its attributes.
         return x @ weight.t()
 
@@ -81,7 +82,8 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         grad_x = grad @ ctx.weight if ctx.needs_input_grad[0] else None
-        return grad_x, weight_gradient(ctx.weight, grad, *ctx.saved_tensors)
+        (x,) = ctx.saved_tensors
+        return grad_x, None if x is None else weight_gradient(ctx.weight, grad, x)
 
 
 class _Embedding(torch.autograd.Function):

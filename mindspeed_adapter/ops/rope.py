@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from mindspeed_adapter.ops.dispatch import use_kernel
+
+_negated: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -30,7 +33,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tens
 def _rotate_on_npu(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: int) -> Tensor:
     width = cos.shape[-1]
     mode = "interleave" if interleaved else "half"
-    out = torch.ops.npu.npu_rotary_mul(x[..., :width], cos, sin if sign > 0 else -sin, mode)
+    if sign < 0:  # Every layer has the same table.
+        sin = _negated[sin] if sin in _negated else _negated.setdefault(sin, -sin)
+    out = torch.ops.npu.npu_rotary_mul(x[..., :width], cos, sin, mode)
     return out if width == x.shape[-1] else torch.cat((out, x[..., width:]), dim=-1)
 
 

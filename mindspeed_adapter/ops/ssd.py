@@ -63,28 +63,32 @@ class Scan:
         chunk = min(chunk, self.length)
 
         def chunked(tensor: Tensor) -> Tensor:
-            """[S, b, H or G, K] to [n, Q, R or 1, K]. Padding has dt = 0, so it is inert."""
+            """[S, b, H or G, K] to [n, R or 1, K, Q]. Padding has dt = 0, so it is inert."""
             if padding := -self.length % chunk:
                 tensor = F.pad(tensor, (0, 0, 0, 0, 0, 0, 0, padding))
             tensor = tensor.unflatten(2, (groups, -1)).unflatten(0, (-1, chunk))
-            return tensor.movedim(1, 3).flatten(0, 2)
+            return tensor.movedim(1, -1).flatten(0, 2)
 
-        self.x, self.B, self.C = chunked(x), chunked(B).squeeze(2), chunked(C).squeeze(2)
-        self.D = D.view(groups, 1, -1, 1)
-        self.dt = chunked(at_least_fp32(dt)[..., None]).squeeze(3).mT.contiguous()
-        log_decay = self.dt.view(-1, self.batch, len(A), chunk) * at_least_fp32(A)[:, None]
+        # Copies: a view would keep the whole of the convolution's output until backward.
+        self.x, B, C = (chunked(each).contiguous() for each in (x, B, C))
+        self.B, self.C = B.squeeze(1).mT, C.squeeze(1).mT
+        self.groups, dt = groups, chunked(at_least_fp32(dt)[..., None]).contiguous()
+        self.D = D.to(x.dtype).view(groups, -1, 1, 1)
+        log_decay = dt.view(-1, self.batch, len(A), chunk) * at_least_fp32(A)[:, None]
         if starts is not None:
             starts = F.pad(starts, (0, -self.length % chunk)).view(-1, 1, 1, chunk)
             log_decay = log_decay.masked_fill(starts, RESET)
-        self.log_decay = log_decay.view_as(self.dt)
+        within = log_decay.clamp(min=RESET) if x.dtype == torch.float16 else log_decay
+        self.dt, self.log_decay = dt.to(x.dtype), within.view_as(dt).to(x.dtype)
 
         # Every exponent is a sum of terms of one sign. A difference of two running sums would
         # lose the weak decays that follow a strong one.
-        sums = log_decay.view(-1, chunk) @ _before_and_after(chunk, self.dt.dtype, x.device)
-        self.since_start, until_end = sums.exp().view(len(self.dt), -1, 2 * chunk).chunk(2, -1)
-        states = ChunkStates.apply(self.x, self.dt * until_end, self.B).to(self.dt.dtype)
+        sums = log_decay.view(-1, chunk).mm(_before_and_after(chunk, dt.dtype, x.device))
+        since_start, until_end = sums.exp().view(len(dt), -1, 1, 2 * chunk).chunk(2, -1)
+        self.since_start = since_start.to(x.dtype)
+        states = ChunkStates.apply(self.x, (dt * until_end).to(x.dtype), self.B).to(dt.dtype)
         self.totals = log_decay.sum(-1).flatten(1).T
-        by_head = states.view(-1, len(self.totals), x.shape[3] * B.shape[3]).transpose(0, 1)
+        by_head = states.view(-1, len(self.totals), x.shape[3] * self.B.shape[2]).transpose(0, 1)
         self.entering, final = _pass_states(by_head, self.totals)
         self.final = final.view(*x.shape[1:], -1)
 
@@ -103,7 +107,8 @@ class Scan:
             states = states.addcmul(until_chunk[..., None], initial.reshape(len(states), 1, -1))
         states = states.transpose(0, 1).reshape(len(local), -1, self.C.shape[-1])
         y = FromStates.apply(local, states.to(local.dtype), self.since_start, self.C)
-        y = y.unflatten(0, (-1, self.batch, len(self.D))).movedim(3, 1).flatten(0, 1).flatten(2, 3)
+        y = y.unflatten(0, (-1, self.batch, self.groups)).movedim(-1, 1).contiguous()
+        y = y.flatten(0, 1).flatten(2, 3)
         return y if len(y) == self.length else y[: self.length]
 
 
@@ -117,10 +122,14 @@ def _pass_states(added: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
     for span, total in spans if totals.shape[1] > SPAN else [(added, totals)]:
         count = total.shape[1]
         hidden, between = _between(count, total.dtype, total.device).split((1, count))
-        passed = torch.addmm(hidden, total, between).exp().view(-1, count + 1, count).bmm(span)
+        weights = torch.addmm(hidden, total, between).exp().view(-1, count + 1, count)
+        # Two matmuls, so that backward does nothing for a last state that nothing reads.
+        before, last = (each.bmm(span) for each in (weights[:, :count], weights[:, count:]))
         if carried is not None:
-            passed = passed.addcmul(F.pad(total, (1, 0)).cumsum(-1).exp()[..., None], carried)
-        before, carried = passed.split((count, 1), 1)
+            decays = F.pad(total, (1, 0)).cumsum(-1).exp()[..., None]
+            before = before.addcmul(decays[:, :count], carried)
+            last = last.addcmul(decays[:, count:], carried)
+        carried = last
         entering.append(before)
     assert carried is not None
     return torch.cat(entering, 1) if len(entering) > 1 else entering[0], carried

@@ -1,29 +1,69 @@
 """A router's choice of experts, on torch_npu's kernel."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mindspeed_adapter.ops.dispatch import use_kernel
 
 
-def choose_experts(
-    logits: Tensor, top_k: int, is_sigmoid: bool, bias: Tensor | None, groups: int, kept: int
-) -> Tensor | None:
-    """The `top_k` best scores plus `bias`, in the best `kept` of `groups`. None off the kernel.
-
-    logits: [T, E] and bias: [E], in fp32. A group counts as its best `top_k // kept`, as in
-    Megatron. Returns [T, top_k].
-    """
-    size, counted = logits.shape[1] // groups, top_k // kept if kept < groups else 1
+def is_usable(logits: Tensor, top_k: int, groups: int, kept: int) -> bool:
+    size = logits.shape[1] // groups
     limits = {
         "more than 2 experts a group": size > 2,
         "at most 2048 experts, with groups rounded up to 32": groups * (size + -size % 32) <= 2048,
-        "groups that count as their best one or two": counted in (1, 2),
+        "groups that count as their best one or two": kept == groups or top_k // kept in (1, 2),
     }
-    if not use_kernel("top-k routing", logits, limits):
-        return None
-    grouping = {"group_count": groups, "k_group": kept, "group_select_mode": counted - 1}
-    kernel = torch.ops.npu.npu_moe_gating_top_k
-    return kernel(logits.detach(), top_k, bias=bias, norm_type=int(is_sigmoid), **grouping)[
-        1
-    ].long()
+    return use_kernel("top-k routing", logits, limits)
+
+
+def softmax_choice(logits: Tensor, top_k: int, groups: int, kept: int) -> Tensor:
+    """The `top_k` likeliest experts in the best `kept` of `groups`.
+
+    A group counts as its best `top_k // kept`, as in Megatron. logits: [T, E]. Returns [T, top_k].
+    """
+    return _kernel(logits.detach(), top_k, groups, kept)[1]
+
+
+def sigmoid_routing(
+    logits: Tensor, top_k: int, groups: int, kept: int, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The chosen experts' weights, which sum to `scale`, and the choice, by scores plus `bias`."""
+    return _Sigmoid.apply(logits, top_k, groups, kept, bias, scale)
+
+
+def _kernel(logits: Tensor, top_k: int, groups: int, kept: int, **options: Any) -> tuple:
+    mode = top_k // kept - 1 if kept < groups else 0
+    weights, chosen, _ = torch.ops.npu.npu_moe_gating_top_k(
+        logits, top_k, group_count=groups, k_group=kept, group_select_mode=mode, **options
+    )
+    return weights, chosen.long()
+
+
+class _Sigmoid(torch.autograd.Function):
+    """The operator's own derivative needs a newer CANN than the operator does."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, top_k: int, groups: int, kept: int, bias: Any, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        options = {"bias": bias, "norm_type": 1, "routed_scaling_factor": scale}
+        weights, chosen = _kernel(logits, top_k, groups, kept, **options)
+        ctx.save_for_backward(logits, weights, chosen)
+        ctx.mark_non_differentiable(chosen)
+        ctx.set_materialize_grads(False)
+        ctx.scale = scale
+        return weights, chosen
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple:
+        if grad is None:
+            return (None,) * 6
+        logits, weights, chosen = ctx.saved_tensors
+        # With respect to the log of each score, whose derivative is 1 - sigmoid.
+        logs = (terms := grad * weights).addcmul(weights, terms.sum(1, True), value=-1 / ctx.scale)
+        logs.addcmul_(logs, logits.gather(1, chosen).sigmoid_(), value=-1)
+        return torch.zeros_like(logits).scatter_(1, chosen, logs), *[None] * 5

@@ -46,15 +46,17 @@ class ExpertPlanner:
             block[:] = used + np.arange(block.size).reshape(block.shape)
             used += block.size
         self.keys, self.dropped = torch.from_numpy(keys).flatten(1), torch.tensor(used).float()
+        self.whole_keys = self.keys[0].int()
 
     def sort_keys(self, routing_map: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         """routing_map: [T, E] bool. Returns each token's keys and experts, both [T, top_k].
 
         A token that has lost experts to a capacity limit gets keys that sort after all others.
         """
-        self.keys, self.dropped = (upload(x, routing_map.device) for x in (self.keys, self.dropped))
+        tables = (self.keys, self.whole_keys, self.dropped)
+        self.keys, self.whole_keys, self.dropped = (upload(x, routing_map.device) for x in tables)
         if self.parts == 1 and (experts := vars(routing_map).get("top_indices")) is not None:
-            return self.keys[0].int()[experts], experts
+            return self.whole_keys[experts], experts
         parts = zip(routing_map.tensor_split(self.parts), self.keys, strict=True)
         table = _cat([torch.where(chosen, keys, self.dropped) for chosen, keys in parts])
         keys, experts = table.topk(top_k, largest=False)

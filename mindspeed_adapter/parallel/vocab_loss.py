@@ -100,8 +100,8 @@ class _FromLogits(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        *inputs, is_here, share = ctx.saved_tensors
-        return slice_gradient(*inputs, *_weights(grad, share, is_here)), None, None
+        saved, target, own, is_here, share = ctx.saved_tensors
+        return slice_gradient(saved, target, own, *_weights(grad, share, is_here)), None, None
 
 
 class _FromHidden(torch.autograd.Function):

@@ -81,6 +81,7 @@ def counted_and_logged_flops(flags):
 @pytest.mark.releases
 def test_logged_flops_follow_the_inner_width(data_flags, flags, inner):
     flags = words(MAMBA, data_flags, flags, "--train-iters 1 --log-throughput --mamba-chunk-size 5")
+    flags.append("--no-gradient-accumulation-fusion")  # torch counts no `addmm_`.
     outcome = run_ranks(1, counted_and_logged_flops, flags)
     products, logged = outcome.results[0]
     scan = 3 * 7 * (4 * 16) * inner * 4 * 2  # Upstream's count: tokens, width, state, layers.

@@ -17,7 +17,6 @@ EXTEND = f"{SP2} --moe-tp-extend-ep"
 OVERLAP = "--moe-alltoall-overlap-comm --moe-grouped-gemm"
 ALLGATHER = "--moe-token-dispatcher-type allgather"
 REFUSED = {
-    "--gemm-gradient-accumulation-fusion": "fusion needs --moe-grouped-gemm",
     "--moe-alltoall-overlap-comm": "comm needs --moe-grouped-gemm",
     f"{OVERLAP} {ALLGATHER}": "needs --moe-token-dispatcher-type alltoall",
     "--moe-alltoall-overlap-stages 0": "must be at least 1",
@@ -41,7 +40,7 @@ MEANS = {
         "moe_shared_expert_intermediate_size": 12,
         "moe_shared_expert_gate": True,
     },
-    f"{SP2} --use-ascend-mc2": {"use_ascend_coc": True},
+    f"{SP2} --use-ascend-mc2": {"use_ascend_mc2": True},
     f"{SP2} --mla-up-proj-tp-overlap": {"use_ascend_coc": True},
     f"{SP2} --use-ascend-coc --coc-mode 0 --coc-parallel-num 2": {"use_ascend_coc": False},
     "": {"moe_router_dtype": None, "moe_shared_expert_gate": False, "use_ascend_coc": False},

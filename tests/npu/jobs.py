@@ -43,6 +43,8 @@ OFFLOAD = """
     --use-distributed-optimizer --use-precision-aware-optimizer --optimizer-cpu-offload
     --overlap-cpu-optimizer-d2h-h2d
 """
+UPDATE = "--use-fused-ring-attention-update"
+BALANCED = "--moe-router-load-balancing-type aux_loss"
 FP16 = "--fp16 --initial-loss-scale 1024"
 
 
@@ -63,7 +65,7 @@ JOBS = {
         f"""{LLAMA} --bf16 {PP2} --num-layers 4 --num-layers-per-virtual-pipeline-stage 1
         --swap-attention --use-distributed-optimizer --swap-optimizer""",
     ),
-    "Llama, ring": Job(2, f"{LLAMA} --bf16 {CP2} {PACKED} {OFFLOAD} {FULL}"),
+    "Llama, ring": Job(2, f"{LLAMA} --bf16 {CP2} {PACKED} {OFFLOAD} {FULL} {UPDATE}"),
     "Llama, Ulysses": Job(2, f"{LLAMA} {FP16} {CP2} --context-parallel-algo ulysses_cp_algo"),
     "Llama, all-gather": Job(
         2, f"{LLAMA} --bf16 {CP2} --context-parallel-algo kvallgather_cp_algo --window-size 5,0"
@@ -73,9 +75,12 @@ JOBS = {
         f"""{LLAMA} --bf16 --no-use-fused-rmsnorm --no-use-fused-swiglu --no-use-fused-adamw
         --no-use-fused-rotary-pos-emb --no-use-flash-attn --no-use-fused-cross-entropy""",
     ),
-    "MoE": Job(2, f"{MOE} --bf16 {EP2} --moe-token-dispatcher-type allgather"),
+    "MoE": Job(
+        2, f"{MOE} --bf16 {EP2} --moe-token-dispatcher-type allgather --no-moe-grouped-gemm"
+    ),
     "MoE, all-to-all": Job(
-        2, f"{MOE} {FP16} {EP2} {GROUPED} --moe-router-load-balancing-type aux_loss"
+        2,
+        f"{MOE} {FP16} {EP2} {GROUPED} --no-moe-permute-fusion {BALANCED}",
     ),
     "MoE, padded": Job(
         2, f"{MOE} --bf16 {EP2} --moe-expert-capacity-factor 1 --moe-pad-expert-input-to-capacity"

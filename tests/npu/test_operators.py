@@ -46,8 +46,8 @@ def test_selftest_passes_with_no_fallback(chip):
 def add_into_half_precision(ctx, local, states, decay, C):
     """The CPU takes this call, and torch_npu refuses it."""
     ctx.save_for_backward(states, decay, C)
-    read = C.bmm(states.mT).view(local.shape)
-    return torch.addcmul(local, read, decay.mT[..., None], out=read)
+    read = states.bmm(C.mT).view(local.shape)
+    return torch.addcmul(local, read, decay.float(), out=read)
 
 
 def test_selftest_finds_a_call_that_torch_npu_refuses():
@@ -99,7 +99,8 @@ def train_in_lane(expected, flags):
 
 # Per micro-batch, for four layers and the final norm. RoPE's backward is its forward kernel.
 KERNELS = {
-    "npu_rms_norm": 9,
+    "npu_rms_norm": 1,
+    "npu_add_rms_norm": 8,
     "npu_rms_norm_backward": 9,
     "npu_swiglu": 4,
     "npu_swiglu_backward": 4,
@@ -108,7 +109,12 @@ KERNELS = {
     "npu_fusion_attention_grad": 4,
     "npu_cross_entropy_loss": 1,
 }
-RECOMPUTED = {"npu_rms_norm": 17, "npu_swiglu": 8, "npu_cross_entropy_loss": 3}
+RECOMPUTED = {
+    "npu_rms_norm": 17,
+    "npu_add_rms_norm": 0,
+    "npu_swiglu": 8,
+    "npu_cross_entropy_loss": 3,
+}
 CHEAP = "--recompute-norm --recompute-activation-function --loss-chunk-size 48"
 
 
@@ -139,5 +145,5 @@ def test_a_llama_trains_right_on_exactly_these_kernels(world_size, flags, kernel
     micro_batches = parity.STEPS * parity.GLOBAL_BATCH // parity.MICRO_BATCH
     for (errors, called), log in zip(outcome.results, outcome.cann, strict=True):
         assert all(errors[kind][0] <= bound for kind, bound in parity.FP32.items()), errors
-        assert called == {name: count * micro_batches for name, count in kernels.items()}
+        assert called == Counter({name: count * micro_batches for name, count in kernels.items()})
         assert log.operators["aten._fused_adamw_"] == adam_calls
