@@ -24,6 +24,7 @@ WRAPPERS = {
     "HybridModel.__init__": "adapt_model draw_whole_tensors build_local_stack",
     "GPTModel._preprocess": "read_cu_seqlens_again slice_padding_mask",
     "GPTDataset.__getitem__": "keep_pad_tokens end_documents_at_eod",
+    "TransformerBlock.__init__": "join_sums_and_norms recompute_first_mlps",
     "MoELayer.__init__": "build_dispatcher recompute_layer",
     "Float16Module.__init__": "keep_router_buffers widen_half_products",
     "apply_rotary_pos_emb": "rotate_pack_at_once fused_rope",

@@ -14,9 +14,10 @@ from mindspeed_adapter.layers.norm import Norm
 def fuse_residuals(block: Any) -> None:
     """Tell each of a `TransformerBlock`'s residual sums which norm reads it."""
     config = block.config
-    # A norm that is recomputed reads a copy of the sum, and would run twice.
-    recomputes = config.recompute_norm or config.recompute_granularity == "full"
-    if recomputes or not config.use_fused_rmsnorm or config.layernorm_zero_centered_gamma:
+    # A norm that is recomputed would run twice, and one that is swapped would escape its hooks.
+    is_elsewhere = config.recompute_norm or config.recompute_granularity == "full"
+    is_elsewhere = is_elsewhere or config.swap_attention
+    if is_elsewhere or not config.use_fused_rmsnorm or config.layernorm_zero_centered_gamma:
         return
     following = [getattr(layer, "input_layernorm", None) for layer in block.layers[1:]]
     for layer, last in zip(block.layers, [*following, block.final_layernorm], strict=False):

@@ -43,7 +43,9 @@ def route(
     probs = torch.zeros_like(logits).scatter(1, chosen, weights)
     routing_map = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
     # The dispatcher need not find them again, unless something makes other tables of these.
-    vars(routing_map)["top_indices"], vars(probs)["top_values"] = chosen, (chosen, weights)
+    # A replayed choice may name an expert twice, which the map counts once.
+    if not options.get("router_replay"):
+        vars(routing_map)["top_indices"], vars(probs)["top_values"] = chosen, (chosen, weights)
     return probs, routing_map
 
 
@@ -54,6 +56,8 @@ def _choose(
     kind, kept = options.get("score_function", "softmax"), options.get("group_topk")
     groups: tuple[int, int] = (options["num_groups"], kept) if kept else (1, 1)
     is_free = not options.get("router_replay") and options.get("precomputed_indices") is None
+    # Quantile balancing gathers its statistics while it chooses.
+    is_free &= "quantile_balancing" not in config.moe_router_load_balancing_type
     if is_free and kind == "sigmoid" and topk > 1 and top_k.is_usable(logits, topk, *groups):
         bias = options.get("expert_bias")
         bias = None if bias is None else bias.float()

@@ -60,7 +60,9 @@ def slice_gradient(
         return grad.scatter_add_(1, target[:, None], -pull[:, None]).to(saved.dtype)
     # The target's entry takes the same rounded factor as the others, so that a row sums to 0.
     factor = spread.to(saved.dtype)
-    at_target = (factor * torch.expm1(-loss)) + (spread - pull)
+    at_label = factor * torch.expm1(-loss) + (spread - pull)
+    # With no pull the target is any column, whose gradient may be far below that rounding.
+    at_target = torch.where(pull == 0, factor * torch.exp(-loss), at_label)
     return (saved * factor[:, None]).scatter_(
         1, target[:, None], at_target[:, None].to(saved.dtype)
     )

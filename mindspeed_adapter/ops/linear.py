@@ -74,15 +74,15 @@ def _ends(rows: int, device: torch.device) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.weight = weight  # A saved tensor may come back without its attributes.
         return x @ weight.t()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        grad_x = grad @ ctx.weight if ctx.needs_input_grad[0] else None
-        (x,) = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
+        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
         return grad_x, None if x is None else weight_gradient(ctx.weight, grad, x)
 
 

@@ -46,14 +46,14 @@ class _Column(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, link: Link, widths: Sequence[int]) -> tuple:
         ctx.link, ctx.heads, ctx.weight = link, len(weight) // sum(widths), weight
-        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         blocks = weight.unflatten(0, (ctx.heads, -1)).split(list(widths), 1)
         return _gather_and_multiply(x, [block.flatten(0, 1).t() for block in blocks], link)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *more: Tensor) -> tuple:
-        (x,), weight, link = ctx.saved_tensors, ctx.weight, ctx.link
+        (x, weight), link = ctx.saved_tensors, ctx.link
         if more:
             by_head = [each.unflatten(-1, (ctx.heads, -1)) for each in (grad, *more)]
             grad = torch.cat(by_head, -1).flatten(-2)
@@ -62,7 +62,7 @@ class _Column(torch.autograd.Function):
         # There are two matmuls, and each hides a whole collective.
         whole = _start_gather(_rows(x), link.group) if link.sequence_parallel else lambda: _rows(x)
         grad_x = _multiply_and_reduce(grad, weight, replace(link, fused=False), 1)
-        grad_weight = weight_gradient(weight, grad, whole())
+        grad_weight = weight_gradient(ctx.weight, grad, whole())
         return grad_x(), grad_weight, None, None
 
 
@@ -70,19 +70,19 @@ class _Row(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, link: Link) -> Tensor:
         ctx.link, ctx.weight = link, weight
-        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return _multiply_and_reduce(x, weight.t(), link, link.chunks)()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        (x,), weight = ctx.saved_tensors, ctx.weight
+        x, weight = ctx.saved_tensors
         (grad_x,), chunks = _gather_and_multiply(grad, [weight], ctx.link)
         if x is None:
             return grad_x, None, None
         # One matmul, since a sum of one for each chunk would round in half precision.
         whole = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 1)
-        return grad_x, weight_gradient(weight, whole, x), None
+        return grad_x, weight_gradient(ctx.weight, whole, x), None
 
 
 def _gather_and_multiply(

@@ -79,8 +79,8 @@ def choose_fast_experts(args: Namespace) -> None:
     args.moe_grouped_gemm = (args.moe_grouped_gemm or is_default) and not args.no_moe_grouped_gemm
     args.moe_permute_fusion &= not args.no_moe_permute_fusion
     is_free = not (args.no_moe_permute_fusion or args.moe_pad_expert_input_to_capacity)
-    typed = getattr(args, "typed_flags", ())
-    if is_default and is_free and "--moe-token-dispatcher-type" not in typed:
+    is_typed = "--moe-token-dispatcher-type" in getattr(args, "typed_flags", ())
+    if is_default and is_free and args.moe_token_dispatcher_type == "allgather" and not is_typed:
         args.moe_token_dispatcher_type = "alltoall"
     if is_default and is_free and args.moe_token_dispatcher_type != "allgather":
         args.moe_permute_fusion = True

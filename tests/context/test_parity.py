@@ -66,7 +66,7 @@ def test_more_than_a_thousand_documents(ranks):
 
 
 def test_selftest_rows_pass(ranks):
-    assert all(len(found["selftest"]) == 6 and max(found["selftest"]) < 1 for found in ranks)
+    assert all(len(found["selftest"]) == 8 and max(found["selftest"]) < 1 for found in ranks)
 
 
 @each_scheme

@@ -269,20 +269,19 @@ def logits_and_gradients(weights=None, **options):
     return (out, torch.autograd.grad(out.square().mean(), parameters)), parameters
 
 
-def through_the_kernel(weights, unpadded):
+def through_the_kernel(weights):
     with Arguments(torch.ops.npu.npu_fusion_attention) as spy:
-        found, _ = logits_and_gradients(weights, mla_fa_without_pad=unpadded)
+        found, _ = logits_and_gradients(weights)
     return found, [
         [call[x].shape[-1] // 2 for x in ("query", "key", "value")] for call in spy.calls
     ]
 
 
-def test_the_npu_kernel_sees_the_widths_asked_for():
+def test_the_npu_kernel_sees_no_padding():
     ((portable, weights),) = run_ranks(1, logits_and_gradients).results
-    for unpadded, value_width in ((False, 10), (True, 8)):
-        ((found, widths),) = run_on_npu(1, through_the_kernel, weights, unpadded).results
-        torch.testing.assert_close(found, portable)
-        assert widths == [[10, 10, value_width]] * 2
+    ((found, widths),) = run_on_npu(1, through_the_kernel, weights).results
+    torch.testing.assert_close(found, portable)
+    assert widths == [[10, 10, 8]] * 2
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,12 @@ QUICK = {
         "--eod-mask-loss --reset-position-ids --embedding-init-method-std 0.2 --weight-decay 0.5",
         [(4, f"{TP2} {PP2} --make-vocab-size-divisible-by 512 --loss-chunk-size 8")],
     ),
-    # Two samples that start alike would tie for an expert's last place.
+    # Two samples that start alike would tie for an expert's last place. So would a sample's
+    # repeated first token, under RoPE.
     "capacity": (
         f"""{MOE} --moe-expert-capacity-factor 0.7 --moe-aux-loss-coeff 0.3 --moe-z-loss-coeff 0.1
         --moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate
-        --use-cpu-initialization --micro-batch-size 1""",
+        --use-cpu-initialization --micro-batch-size 1 --position-embedding-type learned_absolute""",
         EXPERTS[:1],
     ),
     "biased experts": ("--num-experts 4 --moe-aux-loss-coeff 0.3", [(2, WHOLE_EXPERTS)]),
@@ -43,7 +44,7 @@ QUICK = {
 }
 SLOW = {
     "gpt everywhere": (f"{QUICK['gpt'][0]} --no-use-fused-cross-entropy", DENSE),
-    "capacity everywhere": (f"{QUICK['capacity'][0]} --seed 8", EXPERTS[1:]),
+    "capacity everywhere": (QUICK["capacity"][0], EXPERTS[1:]),
     "attention": (
         f"""{ROPE} --group-query-attention --num-query-groups 2 --kv-channels 12 --qk-layernorm
         --apply-wd-to-qk-layernorm --add-qkv-bias --attention-output-gate --rotary-base 50

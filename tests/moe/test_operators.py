@@ -32,15 +32,17 @@ def products(sizes, accumulate):
     leaves = [each.clone().requires_grad_() for each in to_device(weights)]
     totals = to_device(weights.float())
     for leaf, total in zip(leaves, totals, strict=True):
-        leaf.main_grad = total
+        vars(leaf).update({"main_grad": total, "accumulation_kernel": "auto"} if accumulate else {})
     groups = Groups(sizes, to_device(torch.tensor(sizes)))
-    out = on_device(GroupedMatmul(leaves, groups, accumulate))(x.requires_grad_())
+    out = on_device(GroupedMatmul(leaves, groups))(x.requires_grad_())
     out.backward(grad.t())
-    returned, added = torch.stack([leaf.grad for leaf in leaves]).cpu(), totals.cpu() - weights
+    added = totals.cpu() - weights
     assert torch.equal(out, wanted)
     assert torch.equal(x.grad, inputs[0].grad)
-    assert torch.equal(added if accumulate else returned, inputs[1].grad)
-    assert not (returned if accumulate else added).any()
+    if accumulate:
+        assert torch.equal(added, inputs[1].grad) and all(leaf.grad is None for leaf in leaves)
+    else:
+        assert torch.equal(torch.stack([leaf.grad for leaf in leaves]).cpu(), inputs[1].grad)
 
 
 @seeded

@@ -16,9 +16,9 @@ def test_fp32_through_the_npu_lane():
 
 
 def forget_earlier_micro_batches():
-    @wrap("mindspeed_adapter.ops.grouped_matmul:_accumulate", reason="A deliberate fault.")
-    def overwrite(original, totals, *args):
-        original([total.zero_() for total in totals], *args)
+    @wrap("mindspeed_adapter.ops.linear:add_product", reason="A deliberate fault.")
+    def overwrite(original, total, *args):
+        original(total.zero_() if len(args) == 4 else total, *args)  # Only experts pass `ends`.
 
 
 def test_a_wrong_accumulation_is_seen():

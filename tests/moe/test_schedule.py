@@ -122,7 +122,7 @@ def ready_signals():
             model(x)[0].backward(grad)
         assert sorted(id(p) for p, _ in signals) == sorted(map(id, layer.parameters()))
         assert all(torch.equal(p.main_grad, then) for p, then in signals)
-        assert all(p.grad_added_to_main_grad for p in layer.experts.parameters())
+        assert all(p.accumulation_kernel for p in layer.experts.parameters())
 
 
 def test_an_accumulated_gradient_is_signalled_once_and_when_it_is_whole():
@@ -148,6 +148,7 @@ def unusual_layers():
     with pytest.raises(AdapterError, match="cannot run the SequentialMLP"):
         type(layer)(layer.config, foreign)
     layer.router.topk += 1
+    layer.router.register_forward_hook(lambda _, inputs, routing: [x.clone() for x in routing])
     with pytest.raises(AdapterError, match="more than --moe-router-topk"):
         layer(x)
 

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import counted
 from mindspeed_adapter import cli
+from mindspeed_adapter.layers.router import route
 from mindspeed_adapter.ops import dispatch, top_k
 from mindspeed_adapter.ops.geglu import geglu
 from mindspeed_adapter.ops.linear import add_product
@@ -29,9 +30,9 @@ def test_the_counts():
         "deepseek, MiB a layer": 8334,
         "mamba, MiB a layer": 13427,
         "packed micro-batch under TP, waits": 0,
-        "packed micro-batch under TP, launches": 155,
+        "packed micro-batch under TP, launches": 160,
         "micro-batch with one MoE layer, waits": 1,
-        "micro-batch with one MoE layer, launches": 186,
+        "micro-batch with one MoE layer, launches": 191,
     }
     assert all(row["value"] <= 1.5 * row["floor"] for row in rows if row["floor"])
 
@@ -96,6 +97,18 @@ def test_outside_their_limits_the_kernels_are_not_called():
         assert not any(mc2.is_usable(*each) for each in operands)
         assert top_k.is_usable(ones(1, 256), 8, 8, 4) and mc2.is_usable(ones(2, 256), 8)
     assert {name for name in calls if name.startswith("npu_")} == {"npu_rms_norm"}
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("kind", ["none", "quantile_balancing", "replay"])
+def test_the_router_leaves_to_megatron_what_the_kernel_cannot_do(kind):
+    config = mock.Mock(moe_router_load_balancing_type=kind, fix_router=False, norm_topk_prob=False)
+    twice = torch.zeros(3, 2, dtype=torch.long).npu()
+    upstream = mock.Mock(return_value=(torch.ones(3, 2).npu(), twice))
+    options = {"score_function": "sigmoid", "router_replay": kind == "replay"}
+    _, routing_map = route(upstream, config, torch.randn(3, 8).npu(), 2, **options)
+    assert upstream.called == (kind != "none")
+    assert hasattr(routing_map, "top_indices") == (kind != "replay")
 
 
 def test_selftest_names_the_faster_of_each_pair_of_kernels():

@@ -27,6 +27,27 @@ def test_the_loss_and_its_gradient(seed, spread, lead):
     assert (error <= 0.015 * size + 1e-15).all()
 
 
+def errors_of_columns():
+    """Each column's gradient against its own size. The first of each rank is a rare token."""
+    torch.distributed.init_process_group("nccl")
+    torch.manual_seed(0)
+    logits, labels = (
+        torch.randn(256, 2, 50),
+        torch.randint(1, 50, (256,)) + 50 * (torch.arange(256) % 2),
+    )
+    logits[..., 0] -= 15
+    exact = logits.flatten(1).bfloat16().double().requires_grad_()
+    ours = logits[:, rank := torch.distributed.get_rank()].bfloat16().requires_grad_()
+    (cross_entropy(ours, labels, torch.distributed.group.WORLD).sum() / 7).backward()
+    (F.cross_entropy(exact, labels, reduction="sum") / 7).backward()
+    wanted = exact.grad.chunk(2, 1)[rank]
+    return (ours.grad - wanted).norm(dim=0) / wanted.norm(dim=0)
+
+
+def test_a_split_vocabulary_gives_every_column_its_gradient():
+    assert torch.cat(run_ranks(2, errors_of_columns).results).max() < 0.015
+
+
 def test_fp16_keeps_the_exact_loss():
     logits, labels = 5 * torch.randn(9, 500).half(), torch.randint(500, (9,))
     wanted = F.cross_entropy(logits.float(), labels, reduction="none")
