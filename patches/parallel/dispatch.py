@@ -69,7 +69,6 @@ def follow_dispatch_synonyms(args: Namespace) -> None:
 
 for _name in ("moe-grouped-gemm", "moe-permute-fusion"):
     feature.toggle(f"--no-{_name}", f"Leave `--{_name}` off. On an NPU it is on by default.")
-feature.shadows["--no-moe-grouped-gemm"] = "Only some releases have it."
 
 
 @feature.translate

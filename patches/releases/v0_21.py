@@ -67,6 +67,7 @@ def start(args: Namespace, config: Any) -> dict[str, Any]:
 
 keep_triton_off_npus(platform, "megatron.core.fusions.fused_bias_swiglu")
 platform.defaults |= {"moe_grouped_gemm": False, "moe_token_dispatcher_type": "allgather"}
+platform.shadows["--no-moe-grouped-gemm"] = "The adapter has it on every release."
 platform.flag(
     "--dynamic-context-parallel",
     "This release's name for `--hybrid-context-parallel`, and refused where that is.",

@@ -172,9 +172,12 @@ def train_and_compare(expected, flags, prepare=None):
 
     gpt.masked_loss = record
     sys.argv = ["parity", *words(TRAINING, expected.flags, flags)]
-    gpt.train(
-        parse_and_validate_args(), lambda sizes, vp_stage=None: (expected.samples, None, None)
-    )
+
+    def datasets(sizes, vp_stage=None):
+        return expected.samples, None, None
+
+    datasets.is_distributed = True  # As the launchers' are.
+    gpt.train(parse_and_validate_args(), datasets)
 
     for (name, _), parameter in parameters.items():
         final = local_part(expected.final[name], parameter, name)
