@@ -59,4 +59,4 @@ def measure() -> list[dict[str, Any]]:
         "adapter, cheap recomputation": Remote(partial(MegatronMamba, **CHEAP)),
         "adapter, chunks of 128": Remote(partial(MegatronMamba, mamba_chunk_size=128)),
     }
-    return compare(trainers, {"transformers": "transformers"})
+    return compare(trainers, {"transformers": "transformers"}, rounds=3)

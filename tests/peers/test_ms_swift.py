@@ -19,7 +19,7 @@ JOB = """
     --model_type qwen3 --template qwen3_nothinking --torch_dtype bfloat16 --use_hf true
     --check_model false --micro_batch_size 2 --global_batch_size 4 --train_iters 4 --lr 1e-2
     --max_length 128 --logging_steps 1 --save_steps 2 --dataloader_num_workers 0
-    --dataset_num_proc 1 --add_version false --lora_dropout 0 --no_save_optim false
+    --dataset_num_proc 1 --add_version false --no_save_optim false
     --no_save_rng false
 """
 
@@ -50,7 +50,8 @@ def sft(qwen, chats, offline):
     ],
 )
 def test_it_trains_resumes_and_exports(sft, qwen, chats, tuner, layout, saved, tmp_path):
-    flags = ("--tuner_type", tuner, layout)
+    # Merging an adapter for a save, and taking it out again, would round the frozen weights.
+    flags = ("--tuner_type", tuner, layout, "--merge_lora false")
     losses = sft(tmp_path / "a", *flags)
     base = load(qwen)
     assert losses[0] == pytest.approx(loss_on(base, chats), abs=0.01)
