@@ -48,15 +48,20 @@ def chunk_order(
     """The index that puts a rank's tokens in the tiles' order, and the one that undoes it."""
     if len(layout.segments) == 1:
         return None
-    runs = sorted(layout.runs(rank), key=lambda run: run.chunk)
+    runs = _sorted_runs(layout, rank)
     order = positions_of([range(run.local, run.local + len(run.tokens)) for run in runs])
     return upload(order, device), upload(order.argsort(), device)
 
 
-def _by_chunk(layout: TokenLayout, rank: int) -> Iterator[Run]:
+def _sorted_runs(layout: TokenLayout, rank: int) -> list[Run]:
     """Every segment's first chunk, and then every second one. So a tile's rows lie together."""
+    return sorted(layout.runs(rank), key=lambda run: run.chunk)
+
+
+def _by_chunk(layout: TokenLayout, rank: int) -> Iterator[Run]:
+    """The runs, each with its place in `chunk_order`."""
     local = 0
-    for run in sorted(layout.runs(rank), key=lambda run: run.chunk):
+    for run in _sorted_runs(layout, rank):
         yield run._replace(local=local)
         local += len(run.tokens)
 
