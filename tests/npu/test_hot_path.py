@@ -54,13 +54,24 @@ def test_other_packed_jobs_never_wait(flags):
     assert waits_of(flags) == []
 
 
-@pytest.mark.parametrize(("chip", "kernel"), [("A2", "grouped_matmul_add_"), ("A5", "addmm_")])
-def test_each_chip_accumulates_with_its_kernel(chip, kernel):
+@pytest.mark.parametrize(
+    ("chip", "choice", "kernel"),
+    [("A2", "auto", "grouped_matmul_add_"), ("A5", "auto", "addmm_"), ("A2", "addmm", "addmm_")],
+)
+def test_each_chip_accumulates_with_its_kernel(chip, choice, kernel):
     flags = words(jobs.COMMON, counted.JOB, jobs.LLAMA, "--train-iters 1")
+    flags += ["--gradient-accumulation-kernel", choice]
     (log,) = run_on_npu(1, run_launcher, flags, chip=chip).cann
     found = {name: n for name, n in log.operators.items() if re.search("addmm_|matmul_add", name)}
     # Four linear layers in each of two, and the output layer, for two micro-batches.
     assert [(name.endswith(kernel), n) for name, n in found.items()] == [(True, 18)]
+
+
+@pytest.mark.parametrize("flag", ["", jobs.UPDATE])
+def test_the_rings_update_kernel_runs_only_when_asked_for(flag):
+    flags = words(jobs.COMMON, counted.JOB, jobs.LLAMA, jobs.CP2, flag, "--train-iters 1")
+    log, _ = run_on_npu(2, run_launcher, flags).cann
+    assert bool(log.operators["npu.npu_ring_attention_update"]) == bool(flag)
 
 
 def test_mc2_trains_as_the_chunks_do_on_the_cpu(data_flags):
