@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ci.wheels import unpacked
 
-# Before torch loads. The suite runs on the CPU, over loopback, whatever the machine has.
-os.environ["MINDSPEED_ADAPTER_PLATFORM"] = "cpu"
+# Before torch loads. The suite runs over loopback, and unless told otherwise on the CPU.
+os.environ["MINDSPEED_ADAPTER_PLATFORM"] = os.environ.get("TEST_PLATFORM", "cpu")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Ranks are forked after torch is asked.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that runs here for another purpose.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -10,6 +10,7 @@ from mindspeed_adapter.parallel import staged
 from mindspeed_adapter.patching import wrap
 from mindspeed_adapter.platforms import cpu
 from tests.optim.masters import same_bits
+from tests.support.ranks import ON_CUDA
 from tests.support.training import run_launcher
 
 
@@ -35,6 +36,10 @@ def late_side_stream():
     def queue(target, source, non_blocking=False):
         if not non_blocking:
             return real(target, source)
+        if ON_CUDA:  # Its streams are real, so it is enough to keep this one busy.
+            queued.append([])
+            torch.cuda._sleep(2_000_000)
+            return real(target, source, True)
         queued.append([target, source])
         return target
 

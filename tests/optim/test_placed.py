@@ -126,8 +126,9 @@ def from_python():
         check()
 
 
-def test_steps_reloads_and_refusals_from_python():
-    run_ranks(2, from_python)
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_steps_reloads_and_refusals_from_python(ranks):
+    run_ranks(ranks, from_python)
 
 
 OFFLOAD = "--optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer"

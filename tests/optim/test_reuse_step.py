@@ -23,8 +23,6 @@ SHAPES |= {"convolution": (5, 1, 3)}
 def build(reuse, dtype=torch.bfloat16, with_fp32=True, fp32_grads=True, **options):
     from megatron.core import distributed, optimizer, transformer
 
-    if not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("gloo")
     start_megatron()
     torch.manual_seed(0)
     module = torch.nn.ParameterDict({n: torch.randn(s).to(dtype) for n, s in SHAPES.items()})
@@ -36,7 +34,7 @@ def build(reuse, dtype=torch.bfloat16, with_fp32=True, fp32_grads=True, **option
     reduction = distributed.DistributedDataParallelConfig(
         grad_reduce_in_fp32=fp32_grads, use_distributed_optimizer=settings.use_distributed_optimizer
     )
-    model = distributed.DistributedDataParallel(config, reduction, module)
+    model = distributed.DistributedDataParallel(config, reduction, module.cuda())
     return model, optimizer.get_megatron_optimizer(settings, [model])
 
 

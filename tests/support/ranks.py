@@ -15,12 +15,15 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
+ON_CUDA = os.environ.get("TEST_PLATFORM") == "cuda"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
-# Below the ports of Ray and the engines. The two test workers take the even and the odd ones.
-_OWN = range(2200 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 2, 5800, 2)
+# Below the ports of Ray and the engines. No two test workers take the same one.
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "2"))
+_OWN = range(2200 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 5800, _WORKERS)
 _PORTS = chain.from_iterable(repeat(random.SystemRandom().sample(_OWN, len(_OWN)), 10))
 
 
@@ -59,6 +62,8 @@ def kill_tree(pid):
 
 def run_ranks(world_size, function, *args, timeout=420, **kwargs):
     """Call `function(*args, **kwargs)` on each rank, in torchrun's environment."""
+    if ON_CUDA and world_size > torch.cuda.device_count():
+        pytest.skip(f"NCCL needs a GPU for each of {world_size} ranks")
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
