@@ -127,7 +127,7 @@ class Feature:
         for reason, row in refused.rows(table):
             for each in row:
                 parsing = {"dest": each.dest, "nargs": "*", "default": each.accepted or None}
-                is_ours = table is refused.OF_MINDSPEED
+                is_ours = refused.is_foreign(table)
                 self.flags.append(Flag(each.name, "refused", reason, parsing if is_ours else None))
 
         @self.refuse

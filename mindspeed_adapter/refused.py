@@ -72,8 +72,6 @@ OF_MINDSPEED = {
         --enable-mg2hf-convert --only-convert-last-checkpoint --hf-save-dir --hf-cfg-dir""",
     "Samples are padded on the right, where causal attention needs no mask. Only `right` is "
     "accepted.": "--tokenizer-padding-side:right",
-    "Engines and trainers do not share devices. Give engines their own, with "
-    "--rollout-num-gpus.": "--colocate",
 }
 EVERYWHERE = {
     "Megatron parses it, and ignores it. Remove the flag.": """
@@ -120,16 +118,81 @@ IN_LAUNCHERS = {
         --overlap-moe-expert-parallel-comm""",
     "It is RL's. Launch `python -m mindspeed_adapter.train_rl`.": "--rollout-batch-size",
 }
+# slime's. They parse too.
+OF_SLIME = {
+    "RL here has no critic. Use --advantage-estimator grpo or gspo.": """
+        --num-critic-only-steps --value-clip --gamma --lambd --megatron-config-path""",
+    "For supervised tuning, use posttrain_gpt --stage sft.": """
+        --loss-type:policy_loss --loss-mask-type --disable-compute-advantages-and-returns
+        --debug-train-only""",
+    "The loss and the advantages are those of docs/rl.md alone. Remove it.": """
+        --eps-clip-c --use-unbiased-kl --normalize-advantages --disable-grpo-std-normalization
+        --disable-rewards-normalization --use-rollout-logprobs --use-opsm --opsm-delta
+        --custom-loss-function-path --custom-advantage-function-path --custom-tis-function-path
+        --custom-pg-loss-reducer-function-path --custom-reward-post-process-path
+        --reset-optimizer-states --use-stateless-adam --ref-update-interval""",
+    "There is no distillation from a teacher. Remove it.": """
+        --use-opd --opd-type --opd-kl-coef --opd-teacher-load --opd-teacher-ckpt-step""",
+    "Each response comes whole from the current weights. Remove it.": """
+        --partial-rollout --mask-offpolicy-in-partial-rollout --update-weights-interval:1
+        --keep-old-actor --buffer-filter-path --rollout-buffer-url --fetch-trajectory-retry-times
+        --min-batch-collection-ratio --rollout-task-type""",
+    "Put that code in --custom-generate-function-path, --custom-rm-path or "
+    "--dynamic-sampling-filter-path.": """
+        --rollout-function-path --eval-function-path --rollout-sample-hook-path
+        --rollout-data-postprocess-path --rollout-sample-filter-path
+        --rollout-all-samples-process-path --custom-convert-samples-to-train-data-path""",
+    "Prompts are text, in --prompt-data and --eval-prompt-data, under the same columns.": """
+        --disable-rollout-global-dataset --data-source-path --multimodal-keys --eval-config
+        --eval-input-key --eval-label-key --eval-tool-key""",
+    "Limit lengths with --rollout-max-prompt-len and --rollout-max-response-len, or their "
+    "--eval-* forms.": "--rollout-max-context-len --eval-max-context-len --eval-min-new-tokens",
+    "The trainer is Megatron, with the whole of --hf-checkpoint's model. Remove it.": """
+        --train-backend:megatron --custom-model-provider-path --only-train-params-name-list
+        --freeze-params-name-list --custom-megatron-before-train-step-hook-path
+        --custom-megatron-before-log-prob-hook-path --custom-megatron-init-path""",
+    "MTP layers are not trained in RL. Remove it.": "--enable-mtp-training",
+    "Use --use-rollout-routing-replay.": "--use-routing-replay",
+    "Name a checkpoint's iteration by its folder, in --load or --ref-load.": """
+        --start-rollout-id --ref-ckpt-step""",
+    "The job starts its own engines, all alike, and has no router. Remove it.": """
+        --rollout-external-engine-addrs --prefill-num-servers --sglang-config --http-proxy
+        --use-distributed-post""",
+    "Engines are watched by --rollout-timeout. Remove it.": """
+        --rollout-health-check-interval --rollout-health-check-timeout
+        --rollout-health-check-first-wait""",
+    "Weight updates have their own format, and are always checked. Remove it.": """
+        --update-weight-delta-encoding --update-weight-delta-checksum --check-weight-update-equal
+        --custom-update-weight-post-write-path --update-weight-disk-keep-files""",
+    "It tunes a part of slime that has no counterpart here. Remove it.": """
+        --qwen-gdn-backend --release-train --recompute-loss-function --allgather-cp
+        --rollout-data-transport --balance-by-flops --log-probs-max-tokens-per-gpu
+        --megatron-deepgemm-forward-layers --megatron-deepgemm-forward-modules
+        --megatron-deepgemm-moe-forward-layers --megatron-deepgemm-moe-forward-modules""",
+    "Export the variables, or pass them to `ray job submit`.": "--train-env-vars",
+    "The logged figures are fixed. Compute others from --save-debug-rollout-data.": """
+        --use-rollout-entropy --get-mismatch-metrics --wandb-always-use-train-step --log-multi-turn
+        --log-passrate --log-reward-category --log-correct-samples --dump-details
+        --custom-rollout-log-function-path --custom-eval-rollout-log-function-path
+        --save-debug-train-data""",
+    "It serves slime's own debugging and tests. Remove it.": """
+        --debug-rollout-only --load-debug-rollout-data --load-debug-rollout-data-subsample
+        --load-forge-rollout-data --memory-snapshot-dir --memory-snapshot-num-steps
+        --profile-target --memory-recorder --ci-test --ci-disable-kl-checker --ci-save-grad-norm
+        --ci-load-grad-norm --ci-train-rollout-logprob-abs-diff-threshold""",
+}
 IN_RL = {
     "Only Megatron's own training loop reads it. Remove it.": """
         --data-path --train-data-path --valid-data-path --test-data-path --mock-data --train-samples
         --skip-train --step-batch-size-schedule --exit-interval --exit-duration-in-mins --profile
-        --exit-signal-handler --tensorboard-dir --wandb-project --non-persistent-ckpt-type --stage
+        --exit-signal-handler --non-persistent-ckpt-type --stage
         --log-throughput --log-params-norm --check-for-spiky-loss --check-for-large-grads --pack
         --check-weight-hash-across-dp-replicas-interval --perform-rl-step --is-instruction-dataset
         --reset-attention-mask --reset-position-ids --neat-pack --fix-sub-seq-length:-1
         --prompt-type --map-keys --max-samples --manual-gc --empty-unused-memory-level
         --save-wgrads-interval --save-dgrads-interval""",
+    "Name the run with --wandb-group, --wandb-team and --wandb-dir.": """
+        --wandb-exp-name --wandb-entity --wandb-save-dir""",
     "The loss is a mean over responses. Remove it.": "--calculate-per-token-loss",
     "Weights must be whole after each step, to be sent. Remove it.": "--overlap-param-gather",
     "MTP layers are not trained. Engines keep the checkpoint's. Remove it.": "--mtp-num-layers",
@@ -196,9 +259,14 @@ class Refusal(NamedTuple):
         return bool(value) or self.dest.startswith("refused_")
 
 
+def is_foreign(table: Table) -> bool:
+    """Whether Megatron's parser lacks its flags."""
+    return table is OF_MINDSPEED or table is OF_SLIME
+
+
 def rows(table: Table) -> Iterator[tuple[str, list[Refusal]]]:
     # An attribute of its own, since the name of a MindSpeed flag may be another setting's.
-    prefix = "refused_" * (table is OF_MINDSPEED)
+    prefix = "refused_" * is_foreign(table)
     for reason, words in table.items():
         found = re.findall(r"(--[\w-]+)=?(\w*):?([^\s!]*)!?(\S*)", words)
         yield (

@@ -6,7 +6,7 @@ import sys
 
 from mindspeed_adapter.training.launch import launch
 
-EXTRA = ("aiohttp", "httpx", "math_verify", "pebble", "ray", "xxhash", "zstandard")
+EXTRA = ("aiohttp", "math_verify", "pebble", "ray", "xxhash", "zstandard")
 
 if __name__ == "__main__":
     if not all(map(importlib.util.find_spec, EXTRA)):

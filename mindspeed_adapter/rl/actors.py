@@ -3,12 +3,10 @@
 They import torch only once told which devices to see, because that is read at import.
 """
 
-import importlib.metadata
 import os
 import random
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,13 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import psutil
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import printer
 from mindspeed_adapter.rl.cluster import Actor
 from mindspeed_adapter.rl.engine import sglang
 from mindspeed_adapter.rl.engine.client import KEY_VARIABLE
+from mindspeed_adapter.rl.engine.process import Process
 
 SCRATCH = "mindspeed_adapter_rl_"
 # Above Ray's ports, and below those that Linux hands out. SGLang binds a few past the one it gets.
@@ -39,11 +38,15 @@ def _store(address: tuple[str, int], timeout: float) -> Any:
 
 
 class Rank(Actor):
-    def start(self, words: list[str], store: tuple[str, int]) -> tuple:
+    def start(self, words: list[str], store: tuple[str, int], log: Path) -> tuple:
         """Returns the rollouts and prompts that its checkpoint has done."""
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), sys.stdout.fileno())
         from mindspeed_adapter.rl import options, sync, trainer, weights
 
         self.args = args = options.parse(words)
+        printer.stream = "stderr"  # The driver has shown the notices so far.
         self.store = _store(store, args.rollout_timeout)
         self.trainer = trainer.Trainer(args, self.store)
         self.publisher = weights.Publisher(args, self.trainer.model)
@@ -60,11 +63,17 @@ class Rank(Actor):
         from mindspeed_adapter.rl.transport import Channel
 
         if self.publisher.is_sender:
-            stage, timeout = self.publisher.stage, self.args.rollout_timeout
-            self.channel = Channel(self.store, stage, 0, 1 + receivers, timeout)
+            self.channel = Channel(self.args, self.store, self.publisher.stage, 0, 1 + receivers)
 
     def train(self, samples: list) -> list[dict[str, float]]:
+        if self.args.offload_train:
+            self.offloaded.restore()
         return self.trainer.train(samples)
+
+    def offload(self) -> None:
+        from mindspeed_adapter.rl.offload import Offloaded
+
+        self.offloaded = Offloaded(self.trainer.model, self.trainer.optimizer)
 
     def save(self, rollouts: int, prompts: int, is_last: bool) -> None:
         self.trainer.save(rollouts, prompts, is_last)
@@ -95,20 +104,16 @@ class Rank(Actor):
 class Host(Actor):
     """It runs one node's share of one engine. The first on each node is also its receiver."""
 
-    process: subprocess.Popen | None = None
+    process: Process | None = None
     scratch: Path | None = None
 
-    def start(self, args: Namespace) -> None:
-        self.args, self.blocks = args, iter(random.sample(PORTS, len(PORTS)))
+    def start(self, args: Namespace, log: Path) -> None:
+        self.args, self.log, self.blocks = args, log, iter(random.sample(PORTS, len(PORTS)))
+        log.parent.mkdir(parents=True, exist_ok=True)
+        self.python, self.words = sys.executable, ["mindspeed_adapter.rl.engine.embedded"]
         if args.rollout_engine == "sglang":
-            try:
-                release = importlib.metadata.version("sglang")
-            except importlib.metadata.PackageNotFoundError as error:
-                raise AdapterError(
-                    f"SGLang is not installed on {socket.gethostname()}. Install it, or pass "
-                    "--rollout-engine embedded."
-                ) from error
-            self.options = sglang.command_line(args.sglang, release, platforms.current().name)
+            self.python, options = sglang.checked(args, os.environ[platforms.VARIABLE])
+            self.words = ["sglang.launch_server", *options]
 
     def copy_checkpoint(self, name: str) -> Path:
         """Become this node's receiver. Returns the folder that its engines load."""
@@ -133,9 +138,9 @@ class Host(Actor):
     def connect(self, store: tuple[str, int], rank: int, receivers: int) -> None:
         from mindspeed_adapter.rl.transport import Channel
 
-        timeout, senders = self.args.rollout_timeout, range(self.args.pipeline_model_parallel_size)
-        client = _store(store, timeout)
-        self.channels = [Channel(client, each, rank, 1 + receivers, timeout) for each in senders]
+        client = _store(store, self.args.rollout_timeout)
+        senders = range(self.args.pipeline_model_parallel_size)
+        self.channels = [Channel(self.args, client, each, rank, 1 + receivers) for each in senders]
 
     def await_parts(self, folder: Path, count: int, patience: float) -> None:
         """A shared folder may show another host's files late."""
@@ -158,6 +163,11 @@ class Host(Actor):
             except UpdateError as error:
                 return f"{socket.gethostname()}: {error}"
 
+    def export(self, folder: Path) -> None:
+        from mindspeed_adapter.rl.exports import write
+
+        write(self.receiver.folder, folder)
+
     def free_ports(self, address: str) -> int:
         """The first of a block of ports that this host has not given out before."""
         for first in self.blocks:
@@ -167,27 +177,19 @@ class Host(Actor):
                 return first
         raise AdapterError(f"{address} has no free ports from {PORTS.start} to {PORTS.stop}.")
 
-    def launch(self, common: list[str], parallel: list[str], key: str) -> None:
-        """`parallel` are the options that only SGLang has."""
+    def launch(self, words: list[str], address: str, key: str) -> None:
         self.end_engine()
-        command = ["-m", "mindspeed_adapter.rl.engine.embedded", *common]
-        if self.args.rollout_engine == "sglang":
-            command = ["-c", sglang.LAUNCHER, *common, *parallel, *self.options]
-        self.process = subprocess.Popen(
-            [sys.executable, *command], env=os.environ | {KEY_VARIABLE: key}
-        )
+        environ = sglang.environment(self.args, os.environ[platforms.VARIABLE], address)
+        (module, *options), environ[KEY_VARIABLE] = self.words, key
+        self.process = Process(self.python, [module, *words, *options], environ, self.log)
 
-    def exit_status(self) -> int | None:
-        return self.process.poll() if self.process else None
+    def failure(self) -> str | None:
+        return self.process.failure() if self.process else None
 
     def end_engine(self) -> None:
-        if self.process and self.process.poll() is None:
-            family = psutil.Process(self.process.pid).children(recursive=True)
-            self.process.kill()
-            for child in filter(psutil.Process.is_running, family):
-                child.kill()
-            self.process.wait()
-            psutil.wait_procs(family, timeout=30)  # They hold the devices until then.
+        if self.process:
+            self.process.end()
+            self.process = None
 
     def close(self) -> None:
         self.end_engine()

@@ -1,9 +1,11 @@
 """Joining or starting Ray, and placing actors on its devices."""
 
+import logging
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,8 +24,12 @@ PATIENCE = 300  # Seconds to wait for devices that another job holds.
 
 
 @contextmanager
-def connected(devices: int) -> Iterator[None]:
-    """Use the cluster of RAY_ADDRESS or `ray start`, or else a private one that ends with this."""
+def connected(devices: int) -> Iterator[Path]:
+    """Use the cluster of RAY_ADDRESS or `ray start`, or else a private one that ends with this.
+
+    Yields the folder of Ray's logs. Ray has no public way to keep a private cluster to itself,
+    which is why pyproject.toml bounds its release.
+    """
     platform = platforms.current()
     with ExitStack() as stack:
         options: dict[str, Any] = {}
@@ -37,13 +43,13 @@ def connected(devices: int) -> Iterator[None]:
             # Even with the dashboard and usage reports off, that process probes cloud metadata.
             stack.enter_context(swapped(Node, start_api_server=lambda *args, **kwargs: None))
         try:
-            ray.init(**options)
+            context = ray.init(logging_level=logging.WARNING, **options)
         except ConnectionError as error:
             raise AdapterError(
                 f"Cannot join Ray: {error} For a private cluster, set RAY_ADDRESS=local."
             ) from error
         stack.callback(ray.shutdown)
-        yield
+        yield Path(context.address_info["session_dir"], "logs")
 
 
 class Placement:
@@ -78,7 +84,10 @@ class Placement:
     def start(self, kind: type, bundle: int, devices: int) -> Any:
         """An actor that holds that many of a bundle's devices."""
         strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
-        options = {"num_cpus": 0} | _request(self.resource, devices)
+        options: dict[str, Any] = {"num_cpus": 0} | _request(self.resource, devices)
+        if path := os.environ.get("PYTHONPATH"):  # A worker reads it as it starts.
+            folders = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+            options["runtime_env"] = {"env_vars": {"PYTHONPATH": folders}}
         return ray.remote(kind).options(scheduling_strategy=strategy, **options).remote()
 
 
@@ -87,6 +96,12 @@ class Actor:
 
     def set_variables(self, defaults: dict[str, str], settings: dict[str, str]) -> None:
         os.environ.update(defaults | dict(os.environ) | settings)
+
+    def share_cores(self, count: int, threads: str | None) -> None:
+        """Ray allows one thread, and an optimizer may step on the host. `threads` is the user's."""
+        os.environ["OMP_NUM_THREADS"] = threads or str(
+            max(len(os.sched_getaffinity(0)) // count, 1)
+        )
 
     def whereabouts(self, resource: str) -> tuple[str, str, list[str]]:
         """Its node's id and address, and its devices."""

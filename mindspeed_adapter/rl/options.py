@@ -22,6 +22,7 @@ ZEROED = {
 UNREAD = {
     "--eval-iters": "RL evaluates on all of --eval-prompt-data.",
     "--log-interval": "RL logs every rollout.",
+    "--moe-enable-routing-replay": "RL has --use-rollout-routing-replay.",
 }
 PATHS = ("save", "load", "ref_load", "pretrained_checkpoint")
 RAYS_COPY = "/runtime_resources/working_dir_files/"
@@ -64,7 +65,9 @@ def parse(words: list[str]) -> Namespace:
 
 def for_workers(args: Namespace, words: list[str]) -> list[str]:
     """The same flags with absolute paths, since Ray starts its workers in another folder."""
-    words = list(words)
+    key = os.environ.get("WANDB_API_KEY")
+    words = [{key: "", f"--wandb-key={key}": "--wandb-key="}.get(x, x) if key else x for x in words]
+    words += ["--num-rollout", str(args.num_rollout)]
     for dest in PATHS + ("hf_checkpoint",) * os.path.isdir(args.hf_checkpoint):
         if path := getattr(args, dest):
             words += [flag_of(dest), os.path.abspath(path)]

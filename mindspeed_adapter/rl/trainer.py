@@ -23,12 +23,13 @@ from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.platforms.devices import default_device
+from mindspeed_adapter.rl import truncation
 from mindspeed_adapter.rl.batching import share
-from mindspeed_adapter.rl.objective import METRICS, Sample, response_loss
-from mindspeed_adapter.rl.scoring import Batch
+from mindspeed_adapter.rl.objective import METRICS, Trajectory, response_loss
+from mindspeed_adapter.rl.scoring import ENTROPY, SAMPLED, SUPPORT, WHOLE, Batch
 from mindspeed_adapter.training.gpt import configure
 
-Packs = list[list[Sample]]
+Packs = list[list[Trajectory]]
 Scores = dict[int, Tensor]  # By a sample's `id`. Only the last stage has any.
 
 
@@ -54,7 +55,7 @@ class Trainer:
             config.no_sync_func = holds if len(holds) > 1 else holds[0]
         self.reference = self._read_reference() if args.use_kl_loss else None
 
-    def train(self, samples: list[Sample]) -> list[dict[str, float]]:
+    def train(self, samples: list[Trajectory]) -> list[dict[str, float]]:
         """One step for each `--global-batch-size` samples. Returns each step's metrics."""
         size, steps = self.args.global_batch_size, []
         for start in range(0, len(samples), size):
@@ -63,36 +64,42 @@ class Trainer:
             steps.append(
                 [[batch[i] for i in pack] for pack in shares[mpu.get_data_parallel_rank()]]
             )
-        ref: Scores = {}
+        old, ref = self.log_probabilities(*steps), {}
         if self.reference is not None:
             with self._as_reference():
-                ref = self.log_probabilities(*steps)
-        old = self.log_probabilities(*steps)
+                ref = self.log_probabilities(*steps, is_reference=True)
         return [self.update(self.backward(packs, old, ref)) for packs in steps]
 
     @torch.no_grad()
-    def log_probabilities(self, *steps: Packs) -> Scores:
+    def log_probabilities(self, *steps: Packs, is_reference: bool = False) -> Scores:
+        """Under top-p or top-k, the policy's pass also fixes each sample's `support`."""
         found = {}
 
-        def keep(pack: list[Sample], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
+        def keep(pack: list[Trajectory], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
             for sample, where in zip(pack, batch.responses, strict=True):
-                found[id(sample)] = scores[0, where]
+                own = scores[:, where]
+                found[id(sample)] = own[SAMPLED]
+                if truncation.is_on(self.args) and sample.support is None:
+                    sample.support = own[SUPPORT].long().cpu()
+                    if sample.engine:  # An engine scores against the whole vocabulary.
+                        engine = own.new_tensor(sample.engine) + own[SAMPLED] - own[WHOLE]
+                        sample.engine = engine.tolist()
             return scores.new_zeros(()), scores.new_zeros(())
 
         for packs in steps:
-            self._run(packs, keep, is_training=False)
+            self._run(packs, keep, is_training=False, is_reference=is_reference)
         return found
 
     def backward(self, packs: Packs, old: Scores, ref: Scores) -> dict[str, float]:
         """Leave the gradient of the step's mean loss in the model, and return its metrics."""
         args = self.args
 
-        def loss(pack: list[Sample], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
+        def loss(pack: list[Trajectory], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
             sums = (
                 scores[:, :0].sum().expand(len(METRICS))
             )  # An empty packed sequence has a graph too.
             for s, where in zip(pack, batch.responses, strict=True):
-                now, entropy = scores[:, where]
+                now, entropy = scores[SAMPLED, where], scores[ENTROPY, where]
                 sums = sums + response_loss(args, s, now, entropy, old[id(s)], ref.get(id(s)))
             means = sums / args.global_batch_size
             # Megatron averages over micro-batches and data-parallel ranks. These must add up.
@@ -128,9 +135,13 @@ class Trainer:
         checkpointing.save_checkpoint(rollouts, self.model, self.optimizer, self.schedule, 0, {})
         async_utils.maybe_finalize_async_save(blocking=is_last, terminate=is_last)
 
-    def _run(self, packs: Packs, finish: Callable, is_training: bool) -> list[Tensor]:
-        def forward_step(source: Iterator[list[Sample]], model: Any) -> tuple[Tensor, Callable]:
-            batch = Batch(self.args, pack := next(source), self.vocabulary)
+    def _run(
+        self, packs: Packs, finish: Callable, is_training: bool, is_reference: bool = False
+    ) -> list[Tensor]:
+        is_replayed = self.args.use_rollout_routing_replay and not is_reference
+
+        def forward_step(source: Iterator[list[Trajectory]], model: Any) -> tuple[Tensor, Callable]:
+            batch = Batch(self.args, pack := next(source), self.vocabulary, is_replayed)
             return batch.forward(model), partial(finish, pack, batch)
 
         for chunk in self.model:

@@ -1,6 +1,6 @@
 """Carrying an update's parts to the receivers: through a shared folder, or by broadcast."""
 
-from collections.abc import Iterable
+from argparse import Namespace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -32,10 +32,12 @@ def write_part(folder: Path, sender: int, index: int, part: bytes | memoryview) 
 class Channel:
     """One sender, at rank 0, and all the receivers. It leaves torch's default group alone."""
 
-    def __init__(self, store: Any, sender: int, rank: int, size: int, timeout: float) -> None:
-        store, patience = dist.PrefixStore(f"weights/{sender}", store), timedelta(seconds=timeout)
-        name, self.device = platforms.current().name, default_device()
-        if name == "cpu":
+    def __init__(self, args: Namespace, store: Any, sender: int, rank: int, size: int) -> None:
+        store = dist.PrefixStore(f"weights/{sender}", store)
+        patience = timedelta(seconds=args.rollout_timeout)
+        # Neither NCCL nor HCCL lets two ranks of a group share a device.
+        self.device = torch.device("cpu") if args.colocate else default_device()
+        if (name := self.device.type) == "cpu":
             self.group: Any = dist.ProcessGroupGloo(store, rank, size, patience)
             return
         kind: Any = _hccl() if name == "npu" else dist.ProcessGroupNCCL
@@ -72,7 +74,7 @@ def _hccl() -> Any:
     return ProcessGroupHCCL
 
 
-def receive_all(channels: Iterable[Channel], folder: Path) -> None:
+def receive_all(channels: list[Channel], folder: Path) -> None:
     """Spool one update into `folder`. The senders take turns, so that they encode at once."""
     sending, index = dict(enumerate(channels)), 0
     while sending:
@@ -82,5 +84,5 @@ def receive_all(channels: Iterable[Channel], folder: Path) -> None:
             else:
                 write_part(folder, sender, index, part)
         index += 1
-    if platforms.current().name != "cpu":
+    if channels[0].device.type != "cpu":
         platforms.current().runtime.empty_cache()  # The device is an engine's.

@@ -17,6 +17,7 @@ WEIGHT_SHARDS = {
 }
 
 feature.refuse_flags(refused.OF_MINDSPEED)
+feature.refuse_flags(refused.OF_SLIME)
 feature.refuse_flags(refused.EVERYWHERE)
 feature.refuse_flags(refused.WITHOUT_TE, WITHOUT_TE)
 feature.refuse_flags(refused.OFF_CUDA, OFF_CUDA)

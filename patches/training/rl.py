@@ -1,11 +1,13 @@
 """The flags of `train_rl`, and what they mean for Megatron's own."""
 
+import json
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
 from mindspeed_adapter import refused
 from mindspeed_adapter.features import Feature
+from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.rl import flags
 
 feature = Feature("rl")
@@ -30,16 +32,39 @@ def _choice(name: str, note: str, *choices: str) -> None:
 
 _number("--actor-num-nodes", "Nodes that train.", 1)
 _number("--actor-num-gpus-per-node", "Training ranks on each.", 8)
-_number("--rollout-num-gpus", "Further devices, which generate.")
-_number("--rollout-num-gpus-per-engine", "An engine's tensor-parallel size.", 1)
+_number("--rollout-num-gpus", "Devices that generate. With `--colocate`, by default the trainers'.")
+feature.toggle(
+    "--colocate", "Engines share the trainers' devices, and each frees its memory in turn."
+)
+feature.toggle("--offload", "Both of the next two.")
+for _role, _what in (
+    ("train", "Trainers wait on the host"),
+    ("rollout", "Engines free their memory"),
+):
+    _flag = f"offload-{_role}"
+    feature.toggle(
+        f"--{_flag}", f"{_what} for the other's turn. `--colocate` implies it.", default=None
+    )
+    feature.flag(
+        f"--no-{_flag}",
+        f"Turns `--{_flag}` off.",
+        dest=f"offload_{_role}",
+        action="store_false",
+        default=None,
+    )
+_number("--rollout-num-gpus-per-engine", "An engine's devices: its TP size times its PP size.", 1)
 _number("--num-gpus-per-node", "A larger engine spans several nodes.", 8)
 feature.flag("--actor-node-label", "`KEY=VALUE`. Only Ray nodes with this label train.", type=str)
 feature.flag("--rollout-node-label", "The same, for the nodes that generate.", type=str)
 feature.flag(
     "--rollout-engine",
-    "By default `embedded` on the CPU, and `sglang` elsewhere.",
+    "By default `sglang`, but `embedded` on the CPU without `--sglang-python`.",
     choices=("sglang", "embedded"),
 )
+feature.flag("--sglang-python", "The Python that has SGLang. By default, the trainers'.", type=str)
+_number("--sglang-server-concurrency", "The most requests at one engine.", 512)
+feature.toggle("--use-fault-tolerance", "Engines are always restarted.", status="no-effect")
+feature.flag("--model-name", "The model's config.json says.", status="no-effect", type=str)
 _real("--rollout-timeout", "Seconds that an engine may take to start, load or next reply.", 3600, 1)
 feature.flag("--hf-checkpoint", "The tokenizer, and the engines' first weights.", type=str)
 feature.flag(
@@ -54,18 +79,40 @@ feature.flag("--prompt-data", "The prompts, in any format that `preprocess` read
 feature.flag("--input-key", "The column of text or messages.", default="input")
 feature.flag("--label-key", "The column of answers.", type=str)
 feature.toggle("--apply-chat-template", "Render each prompt as a conversation that awaits a reply.")
+feature.flag("--apply-chat-template-kwargs", "A JSON object of its variables.", type=json.loads)
+feature.flag("--tool-key", "The column of tools for it. By default, `tools`.", type=str)
+feature.flag("--metadata-key", "The column that becomes `sample.metadata`.", default="metadata")
+_number("--rollout-max-prompt-len", "Longer prompts are left out.")
 feature.toggle("--rollout-shuffle", "Shuffle the prompts in each epoch.")
-_number("--rollout-seed", "Seeds that shuffle, and sampling without speculative decoding.", 42, 0)
-feature.flag("--rm-type", "The reward.", choices=("deepscaler", "math"))
+_number("--rollout-seed", "Seeds that shuffle, and sampling where it is deterministic.", 42, 0)
+feature.flag("--rm-type", f"The reward: {', '.join(flags.REWARDS)}.", type=str)
+feature.flag("--rm-url", "The server of `remote_rm`.", type=str)
 feature.flag("--custom-rm-path", "`module.function`, which scores in its place.", type=str)
-_real("--rm-timeout", "Seconds after which a response scores 0.", 10, 0.1)
+feature.toggle("--group-rm", "That function scores a prompt's samples together.")
+feature.flag("--reward-key", "The entry to train on, where a reward is a dict.", type=str)
+_real(
+    "--rm-timeout", "Seconds after which a response scores 0. For a plain function, 10.", None, 0.1
+)
+feature.flag(
+    "--custom-generate-function-path", "`module.function`, which makes a response.", type=str
+)
+feature.flag(
+    "--dynamic-sampling-filter-path", "`module.function`, which may drop a group.", type=str
+)
+_number(
+    "--over-sampling-batch-size", "Prompts started at once. The first to finish are trained on."
+)
 _number("--num-rollout", "Rounds of generation and training.")
+_number("--num-epoch", "Passes over the prompts, if there is no `--num-rollout`.")
 _number("--rollout-batch-size", "Prompts in a round.")
 _number("--n-samples-per-prompt", "Responses to each.", 1)
 _number("--num-steps-per-rollout", "Optimizer steps in a round. It sets `--global-batch-size`.")
 _number("--rollout-max-response-len", "The most new tokens. By default, what the context leaves.")
 _real("--rollout-temperature", "It divides the trainer's logits too.", 1.0, 1e-3)
 _real("--rollout-top-p", "Sample from this much of the probability.", 1.0, 1e-6)
+_number("--rollout-top-k", "Sample from this many tokens. -1 is all.", -1, -1)
+feature.toggle("--rollout-skip-special-tokens", "Leave them out of a response's text.")
+feature.flag("--rollout-stop", "Texts that end a response, and stay in it.", nargs="+")
 feature.flag(
     "--rollout-stop-token-ids", "They end a response, and stay in it.", nargs="+", type=int
 )
@@ -73,6 +120,29 @@ feature.flag("--eval-prompt-data", "Pairs of a name and a file.", nargs="+")
 _number("--n-samples-per-eval-prompt", "Responses to each of their prompts.", 1)
 _number("--eval-max-response-len", "By default, the rollout's.")
 _real("--eval-top-p", "By default, the rollout's.", None, 1e-6)
+_number("--eval-top-k", "By default, the rollout's.", None, -1)
+_real("--eval-temperature", "By default, the rollout's.")
+_number("--eval-max-prompt-len", "Longer prompts are left out.")
+feature.flag("--eval-reward-key", "By default, `--reward-key`.", type=str)
+feature.toggle("--skip-eval-before-train", "Do not evaluate the first weights.")
+
+feature.flag(
+    "--save-hf", "Also save as Hugging Face folders. It may hold `{rollout_id}`.", type=str
+)
+feature.flag("--save-debug-rollout-data", "Keep the samples in this file, likewise.", type=str)
+feature.toggle(
+    "--use-tensorboard", "Log to `tensorboard_log/PROJECT/EXPERIMENT`, or `TENSORBOARD_DIR`."
+)
+feature.flag("--tb-project-name", "That project.", type=str)
+feature.flag("--tb-experiment-name", "That experiment. By default, the time.", type=str)
+feature.toggle("--use-wandb", "Log to `--wandb-project` at Weights & Biases.")
+feature.flag("--wandb-group", "The run's group and name, with a random suffix.", type=str)
+feature.toggle("--disable-wandb-random-suffix", "Without that suffix.")
+feature.flag("--wandb-team", "Its entity.", type=str)
+feature.flag("--wandb-host", "Its server.", type=str)
+feature.flag("--wandb-key", "Its key. `WANDB_API_KEY` shows in no list of processes.", type=str)
+feature.flag("--wandb-mode", "Whether it uploads.", choices=("online", "offline", "disabled"))
+feature.flag("--wandb-dir", "Where it keeps its files.", type=str)
 
 _choice("--advantage-estimator", "A ratio for each token, or for each response.", "grpo", "gspo")
 _real("--eps-clip", "How far below 1 the ratio is clipped.", 0.2)
@@ -87,6 +157,9 @@ _real("--kl-coef", "Only 0: GRPO and GSPO put no KL penalty in the reward.", 0.0
 _real("--entropy-coef", "The weight of the entropy bonus.", 0.0)
 feature.toggle("--use-dynamic-batch-size", "Pack samples up to `--max-tokens-per-gpu`.")
 _number("--max-tokens-per-gpu", "A packed sequence holds this many tokens times the CP size.")
+_number("--data-pad-size-multiplier", "A rank's share of one is padded to a multiple of this.", 128)
+feature.flag("--log-probs-chunk-size", "`--loss-chunk-size`.", status="alias", type=int, default=-1)
+feature.toggle("--use-rollout-routing-replay", "Tokens go to the experts that the engine chose.")
 feature.toggle("--balance-data", "Give data-parallel ranks similar token counts.")
 
 _choice("--update-weight-mode", "Send all weights, or those that changed.", "full", "delta")
@@ -107,6 +180,9 @@ _number(
     1024,
 )
 _number("--sglang-update-weight-delta-read-workers", "A receiver's threads.", 4)
+for _theirs, _ours in (("disk-dir", "delta_dir"), ("local-checkpoint-dir", "local_dir")):
+    _dest = f"update_weight_{_ours}"
+    feature.flag(f"--update-weight-{_theirs}", f"`{flag_of(_dest)}`.", status="alias", dest=_dest)
 
 
 @feature.translate
@@ -118,7 +194,7 @@ def imply_megatron_flags(args: Namespace) -> None:
 @feature.check
 def check_flags(args: Namespace) -> Iterator[str]:
     if args.rollout_batch_size is None:
-        if given := [f.name for f in feature.flags if f.is_set(args)]:
+        if given := dict.fromkeys(flag_of(f.dest) for f in feature.flags if f.is_set(args)):
             yield (
                 f"{', '.join(given)}: only `-m mindspeed_adapter.train_rl` reads these, and it "
                 "needs --rollout-batch-size."
@@ -127,10 +203,11 @@ def check_flags(args: Namespace) -> Iterator[str]:
     values = {flag.name: getattr(args, flag.dest) for flag in feature.flags}
     low = [n for n, least in LEAST.items() if values[n] is not None and not values[n] >= least]
     yield from (f"{name} is {values[name]}. It must be at least {LEAST[name]}." for name in low)
-    for name in ("--hf-checkpoint", "--prompt-data", "--num-rollout", "--rollout-num-gpus"):
+    for name in ("--hf-checkpoint", "--prompt-data", "--rollout-num-gpus"):
         if values[name] is None:
             yield f"RL needs {name}."
     yield from refused.problems(refused.IN_RL, args, "in RL")
+    yield from flags.needs(args)
     if not low:
         yield from flags.check_sizes(args)
     yield from (message for is_wrong, message in flags.conflicts(args) if is_wrong)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from mindspeed_adapter.rl import options
 from mindspeed_adapter.rl.engine import embedded, sampling
-from mindspeed_adapter.rl.objective import Sample
+from mindspeed_adapter.rl.objective import Trajectory
 from mindspeed_adapter.rl.trainer import Trainer
 from mindspeed_adapter.rl.weights import Publisher
 from tests.hf import models, moe_models
@@ -33,7 +33,7 @@ def generate(folder, length):
     ]
     sampling.generate(embedded.load_model(str(folder)), requests)
     return [
-        Sample(r.prompt + r.tokens, len(r.prompt), r.log_probabilities, advantage)
+        Trajectory(r.prompt + r.tokens, len(r.prompt), r.log_probabilities, advantage)
         for r, advantage in zip(requests, (1, -1, 0.5, -0.5, 2, -2), strict=True)
     ]
 

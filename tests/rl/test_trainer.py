@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from mindspeed_adapter.rl import options
 from mindspeed_adapter.rl.batching import share
-from mindspeed_adapter.rl.objective import Sample
+from mindspeed_adapter.rl.objective import Trajectory
 from mindspeed_adapter.rl.trainer import Trainer
 from mindspeed_adapter.rl.weights import Publisher
 from tests.rl.formulas import BASE, TEMPERATURE, load, plain_loss, scores
@@ -41,7 +41,9 @@ def cases(model):
     theirs, draws, found = load(model), random.Random(0), []
     torch.manual_seed(0)
     for prompt, response in [(3, 9), (1, 1), (17, 2), (2, 0), (4, 14), (5, 5), (2, 7), (6, 3)]:
-        sample = Sample(draws.choices(range(25), k=prompt + response), prompt, [], draws.gauss())
+        sample = Trajectory(
+            draws.choices(range(25), k=prompt + response), prompt, [], draws.gauss()
+        )
         now = scores(theirs, sample)[0].detach()
         old = now + 0.2 * torch.randn(response)
         sample.engine = (old + 0.6 * torch.randn(response)).tolist()

@@ -1,10 +1,10 @@
 """Stock SGLang's HTTP API, as far as RL needs it."""
 
-import time
-from dataclasses import dataclass
+import asyncio
+import json
 from typing import Any
 
-import httpx
+import aiohttp
 
 from mindspeed_adapter.errors import AdapterError
 
@@ -12,94 +12,98 @@ ATTEMPTS = 4
 PAUSE = 0.25  # Seconds before the second attempt. It doubles.
 CONNECT = 10
 KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # Unlike a flag, it shows in no list of processes.
+# SGLang's longest prompt is this much below its context, or its key-value pool if that is less.
+MARGIN = 6
 
 
-class EngineDown(AdapterError):
-    """The engine gave no usable reply. A restart may fix that."""
+class NoReply(AdapterError):
+    """A server gave no usable reply. An engine's restart may fix that."""
 
 
-@dataclass
-class Reply:
-    tokens: list[int]
-    log_probabilities: list[float]
-    text: str
-    is_truncated: bool
+class Refused(AdapterError):
+    """A server says that the request is at fault."""
+
+
+async def request(
+    method: str, url: str, timeout: float | None, attempts: int = ATTEMPTS, **options: Any
+) -> Any:
+    """The reply's JSON, or else its text. It ignores proxies, which are there for downloads."""
+    limits = aiohttp.ClientTimeout(timeout, sock_connect=CONNECT)
+    for attempt in range(attempts):
+        await asyncio.sleep(min(PAUSE * 2 ** (attempt - 1), 30) if attempt else 0)
+        try:
+            async with aiohttp.request(method, url, timeout=limits, **options) as response:
+                text = await response.text(errors="replace")
+        except aiohttp.ClientError as error:
+            cause = f"{type(error).__name__}: {error}"  # Its repr would show the key.
+            continue
+        except TimeoutError as error:
+            raise NoReply(f"{url} did not answer within {timeout:g} seconds.") from error
+        if response.ok:
+            try:
+                return json.loads(text)
+            except ValueError:
+                return text
+        cause = f"{response.status} {text[:500]}"
+        if response.status < 500 and response.status != 429:
+            raise Refused(f"{url} refused the request: {cause}")
+    raise NoReply(f"{url} failed {attempts} times, last with {cause}.")
 
 
 class Client:
-    """Safe to share among threads."""
-
     def __init__(self, url: str, timeout: float, key: str) -> None:
-        self.url, self.timeout = url, timeout
-        self.http = httpx.Client(
-            base_url=url,
-            headers={"Authorization": f"Bearer {key}"},
-            timeout=httpx.Timeout(timeout, connect=CONNECT),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=False,  # A proxy for downloads must not carry the cluster's traffic.
-        )
+        self.url, self.timeout, self.headers = url, timeout, {"Authorization": f"Bearer {key}"}
 
-    def generate(self, prompt: list[int], version: int, queue: int = 1, **sampling: Any) -> Reply:
-        """A response from the weights of `version`, and from no others.
-
-        It may have to wait its turn among `queue` requests, each of which gets the time-out.
-        """
-        patience = httpx.Timeout(self.timeout * queue, connect=CONNECT)
-        sampling |= {
-            "top_k": -1,
-            "skip_special_tokens": False,
-            "no_stop_trim": True,
-            "spaces_between_special_tokens": False,
-        }
-        request = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+    async def generate(self, body: dict[str, Any], version: int) -> dict[str, Any]:
+        """A reply from the weights of `version`, and from no others. It may queue for any time."""
+        url = f"{self.url}/generate"
         for _ in range(ATTEMPTS):
-            found = self._call("POST", "/generate", json=request, timeout=patience).json()
-            info = found["meta_info"]
-            if (reason := info["finish_reason"]["type"]) == "abort":
+            reply = await request("POST", url, None, json=body, headers=self.headers)
+            info = reply["meta_info"]
+            if info["finish_reason"]["type"] == "abort":
                 continue
-            if info["weight_version"] != str(version):
-                raise EngineDown(
-                    f"The engine at {self.url} answered with the weights of version "
-                    f"{info['weight_version']}, not {version}."
+            if (served := info["weight_version"]) != str(version):
+                raise NoReply(
+                    f"{url} answered with the weights of version {served}, not {version}."
                 )
-            scored = info["output_token_logprobs"]
-            tokens, scores = [entry[1] for entry in scored], [entry[0] for entry in scored]
-            return Reply(tokens, scores, found["text"], reason == "length")
-        raise EngineDown(f"The engine at {self.url} aborted a request {ATTEMPTS} times: {info}")
+            return reply
+        raise NoReply(f"{url} aborted a request {ATTEMPTS} times: {info['finish_reason']}.")
 
-    def load(self, folder: str, version: int) -> None:
-        """Pause, load, and go on. After a failure the engine stays paused, and serves nothing."""
-        self._call("POST", "/pause_generation", json={"mode": "abort"})
-        self._call("POST", "/flush_cache", params={"timeout": 60})
-        request = {"model_path": folder, "weight_version": str(version)}
-        self._call("POST", "/update_weights_from_disk", json=request)
-        if (served := self._call("GET", "/model_info").json()["weight_version"]) != str(version):
-            raise EngineDown(f"The engine at {self.url} loaded version {served}, not {version}.")
-        self._call("POST", "/continue_generation", json={})
+    async def pause(self, release: bool = False) -> None:
+        """End all requests, and with `release` give up the device's memory. `load` undoes it."""
+        await self._call("POST", "/pause_generation", json={"mode": "abort"})
+        await self._call("POST", "/flush_cache", params={"timeout": 60})
+        if release:
+            await self._call("POST", "/release_memory_occupation", json={})
 
-    def is_healthy(self) -> bool:
+    async def load(self, folder: str, version: int, is_released: bool = False) -> None:
+        """For a paused engine. After a failure it stays paused, and serves nothing."""
+        if is_released:  # The memory comes back without its contents.
+            await self._call("POST", "/resume_memory_occupation", json={})
+        body = {"model_path": folder, "weight_version": str(version)}
+        await self._call("POST", "/update_weights_from_disk", json=body)
+        if (served := (await self._call("GET", "/model_info"))["weight_version"]) != str(version):
+            raise NoReply(f"{self.url} loaded version {served}, not {version}.")
+        await self._call("POST", "/continue_generation", json={})
+
+    async def context_length(self) -> int:
+        return (await self._call("GET", "/server_info"))["max_req_input_len"] + MARGIN
+
+    async def is_healthy(self) -> bool:
         try:
-            return self.http.get("/health_generate", timeout=60).is_success
-        except httpx.TransportError:
+            await request("GET", f"{self.url}/health_generate", 60, attempts=1)
+        except (NoReply, Refused):
             return False
+        return True
 
-    def _call(self, method: str, route: str, **options: Any) -> httpx.Response:
-        where = f"The engine at {self.url}"
-        for attempt in range(ATTEMPTS):
-            time.sleep(PAUSE * 2 ** (attempt - 1) if attempt else 0)
-            try:
-                response = self.http.request(method, route, **options)
-            except httpx.ReadTimeout as error:
-                raise EngineDown(
-                    f"{where} did not answer {route} within --rollout-timeout {self.timeout:g}."
-                ) from error
-            except httpx.TransportError as error:
-                cause = repr(error)
-                continue
-            if response.is_success:
-                return response
-            cause = f"{response.status_code} {response.text[:500]}"
-            if response.is_client_error and response.status_code != httpx.codes.TOO_MANY_REQUESTS:
-                kind = AdapterError if route == "/generate" else EngineDown
-                raise kind(f"{where} refused {route}: {cause}")
-        raise EngineDown(f"{where} failed {route} {ATTEMPTS} times, last with {cause}")
+    async def _call(self, method: str, route: str, **options: Any) -> Any:
+        url = self.url + route
+        try:
+            return await request(method, url, self.timeout, headers=self.headers, **options)
+        except Refused as error:  # These requests are right, so the engine is not.
+            raise NoReply(str(error)) from error
+
+
+def room(context_length: int, prompt_length: int) -> int:
+    """The most new tokens that every release of SGLang allows."""
+    return context_length - 1 - prompt_length if prompt_length <= context_length - MARGIN else 0
