@@ -1,13 +1,10 @@
 """The GLM recipe's reward on a task that a tiny model can learn, by rollout."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from tests.support.rl import learn, logged
 
 
 def measure() -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder:
-        rollouts = logged(learn(Path(folder), 100))
+    rollouts = logged(learn(100))
     return [{"rollout": done, "reward": figures["reward"]} for done, figures in rollouts.items()]

@@ -6,8 +6,18 @@
 #
 # HF_DIR is the model, and TORCH_DIST_DIR the same from `mindspeed-adapter import-hf`. PROMPTS and
 # EVAL have the columns prompt and label. Deltas go through DELTA_DIR, or by broadcast without it.
-# SMALL=1 reduces the sizes, for the CPU. Further flags override the recipe's.
+# SMALL=1 reduces the sizes, for the CPU, and without HF_DIR makes a model and prompts of that size.
+# Further flags override the recipe's.
 set -euo pipefail
+here=$(dirname "$0")
+
+if [[ ${SMALL:-0} == 1 && -z ${HF_DIR:-} ]]; then
+    made=$(mktemp -d "${TMPDIR:-/tmp}/glm-rl.XXXXXX")
+    python "$here/tiny_glm.py" "$made"
+    python -m mindspeed_adapter import-hf "$made/model" "$made/reference"
+    HF_DIR=$made/model TORCH_DIST_DIR=$made/reference
+    : "${PROMPTS:=$made/prompts.jsonl}" "${EVAL:=$made/eval.jsonl}"
+fi
 
 : "${HF_DIR:?Set HF_DIR to a Hugging Face model}"
 : "${TORCH_DIST_DIR:?Set TORCH_DIST_DIR to a checkpoint of it}"
@@ -145,4 +155,4 @@ if [[ ${SMALL:-0} == 1 ]]; then
     )
 fi
 
-exec python "$(dirname "$0")/train.py" "${FLAGS[@]}" "$@"
+exec python "$here/train.py" "${FLAGS[@]}" "$@"

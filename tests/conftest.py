@@ -12,6 +12,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Ranks are forked after torc
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["RAY_ADDRESS"] = "local"  # Never a cluster that runs here for another purpose.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 if "MEGATRON" in os.environ:  # A release, in place of the installed one.
     sys.path.insert(0, str(unpacked(os.environ["MEGATRON"])))

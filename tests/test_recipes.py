@@ -12,9 +12,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from examples.tiny_glm import glm, write_task
 from mindspeed_adapter.rl import options
 from mindspeed_adapter.rl.engine.sglang import split_options
-from mindspeed_adapter.rl.objective import Sample
+from mindspeed_adapter.rl.objective import Trajectory
 from mindspeed_adapter.rl.trainer import Trainer
 from mindspeed_adapter.rl.weights import Publisher
 from tests.hf.models import command, save_model
@@ -25,7 +26,6 @@ from tests.support.npu import run_on_npu
 from tests.support.ranks import run_ranks
 from tests.support.recipes import launches
 from tests.support.releases import OTHERS, run_on_release
-from tests.support.rl import glm, write_task
 from tests.support.tokenizers import train_hf_tokenizer
 from tests.support.training import ROOT, words
 from tests.tuning.data import alpaca_rows, chat_model, write
@@ -131,7 +131,7 @@ def rollout(flags):
     args = options.parse(flags)
     trainer, draw = Trainer(args), random.Random(args.iteration)
     samples = [
-        Sample(draw.choices(range(25), k=4 + length), 4, [-3.0] * length, draw.random() + 0.5)
+        Trajectory(draw.choices(range(25), k=4 + length), 4, [-3.0] * length, draw.random() + 0.5)
         for length in range(2, 10)
     ]
     publisher = Publisher(args, trainer.model)

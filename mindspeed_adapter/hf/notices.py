@@ -16,7 +16,7 @@ def notices(source: Source, args: Namespace) -> Iterator[str]:
         yield f"{len(source.quantized)} FP8 tensors are dequantised, and are exported that way."
     held = sum(name.endswith(".eh_proj.weight") for name in source.shapes)
     used = getattr(args, "mtp_num_layers", None) or 0
-    if held > used:
+    if held > used and not getattr(args, "rollout_batch_size", None):  # Engines keep them.
         yield (
             f"{held - used} multi-token prediction layer(s) of {source.name} are dropped. "
             f"--mtp-num-layers {held} keeps them."

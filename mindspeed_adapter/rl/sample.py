@@ -74,7 +74,12 @@ class Sample:
             self.status = self.Status(FINISHES[meta_info["finish_reason"]["type"]])
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"status": self.status.value}
+        """Of types that `torch.load` reads without running code."""
+        import torch  # A reward's process has no other need of it.
+
+        experts = self.rollout_routed_experts
+        routed = {} if experts is None else {"rollout_routed_experts": torch.tensor(experts)}
+        return vars(self) | {"status": self.status.value} | routed
 
 
 @dataclass

@@ -18,14 +18,17 @@ UNTRUE = (
     r"Transformer Engine and Apex are not installed",
     r"Apex is not installed",
     r"Only transformer-engine\S* supports MoE experts",
+    r"SequentialMLP is deprecated",
     r"absl\.logging is not installed",
 )
 # About things that the user did not ask for, and cannot change.
 NOT_THE_USERS = (
     r"Overriding default arguments for tokenizer_type",
+    r"Could not determine rank from torch\.distributed",
     r"MimoModelConfig is experimental",
     r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated",
 )
+CALLERS = r"megatron\.|torch\.distributed\.|mindspeed_adapter\."
 UNTRUE_OFF_CUDA = (r".*set the environment variable CUDA_DEVICE_MAX_CONNECTIONS",)
 
 feature.flag("--logging-level", "At 10 or below, every argument is printed, not only those set.")
@@ -39,7 +42,7 @@ feature.flag("--logging-level", "At 10 or below, every argument is printed, not 
 )
 def drop_untrue_warnings() -> None:
     for message in UNTRUE + NOT_THE_USERS + (UNTRUE_OFF_CUDA if OFF_CUDA.holds() else ()):
-        warnings.filterwarnings("ignore", message, module=r"megatron\.|torch\.distributed\.")
+        warnings.filterwarnings("ignore", message, module=CALLERS)
     if OFF_CUDA.holds():
         drop_records("torch.utils.cpp_extension", "No CUDA runtime is found")
     if ON_CPU.holds():

@@ -26,7 +26,17 @@ INSTALLS = {
         " nvidia-modelopt",
         "--no-deps megatron-bridge==0.6.2",
     ],
+    # Its own requirements need CUDA, and a newer torch. These are the ones that it imports.
+    "sglang": [
+        "--no-deps sglang==1.0.1 torchvision==0.28.0 xgrammar==0.2.9 compressed-tensors==0.18.0"
+        " soundfile==0.13.1 cffi",
+        "transformers==5.19.0 tokenizers==0.23.2 anthropic apache-tvm-ffi==0.1.11 blake3 fastapi"
+        " gguf IPython meteorjson msgspec openai==2.8.0 openai-harmony==0.0.4 partial_json_parser"
+        " pybase64 python-multipart pyzmq requests setproctitle uvicorn uvloop tiktoken loguru"
+        " distro dill jsonschema numba==0.65.1 scipy nvidia-ml-py python-dateutil",
+    ],
 }
+KERNELS = Path(__file__).with_name("sgl_kernel.py")
 
 
 def python_of(name):
@@ -34,6 +44,7 @@ def python_of(name):
     folder = CACHE / name
     python, stamp = folder / "bin" / "python", folder / "installed"
     sources = sorted(x for x in (ROOT / "compat").rglob("*.py") if "build" not in x.parts)
+    sources = [KERNELS] if name == "sglang" else sources
     wanted = repr((INSTALLS[name], sys.prefix, [x.read_text() for x in sources]))
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / f"{name}.lock"):
@@ -47,7 +58,10 @@ def python_of(name):
                 assert (done := install(python, pin, *arguments.split())).returncode == 0, (
                     done.stderr
                 )
-            assert (done := install_compat(python)).returncode == 0, done.stderr
+            if name == "sglang":
+                shutil.copy(KERNELS, site)
+            else:
+                assert (done := install_compat(python)).returncode == 0, done.stderr
             stamp.write_text(wanted)
     return python
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.rl import glm, write_task
+from examples.tiny_glm import glm, write_task
 
 
 @pytest.fixture(scope="session")

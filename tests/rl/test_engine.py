@@ -1,16 +1,16 @@
-"""The client against the embedded engine and a faulty server, and SGLang's command line."""
+"""The embedded engine's batches, the client against faulty servers, and SGLang's command line."""
 
 import asyncio
+import copy
 import json
 import random
 import shutil
 import threading
 import time
+import weakref
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
 import pytest
 import torch
 from aiohttp import web
@@ -18,9 +18,9 @@ from aiohttp import web
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.rl import engines
 from mindspeed_adapter.rl.engine import client, embedded, sampling, sglang
-from mindspeed_adapter.rl.engine.client import Client, EngineDown
+from mindspeed_adapter.rl.engine.client import Client, NoReply
+from tests.rl.test_contract import ADMIN, assert_from
 from tests.support.ranks import free_port
-from tests.support.rl import glm
 
 
 @contextmanager
@@ -44,43 +44,45 @@ def engine(model, tmp_path):
         yield engine
 
 
-def test_every_route_needs_the_key(engine):
-    routes = [(x.method, x.resource.canonical) for x in engine.application("key").router.routes()]
-    assert len(routes) > 7
-    for headers in ({}, {"Authorization": "Bearer other"}):
-        with httpx.Client(base_url=engine.client.url, headers=headers, trust_env=False) as stranger:
-            assert {stranger.request(*route).status_code for route in routes} == {401}
-    assert engine.client.is_healthy()
+def test_every_route_is_in_the_contract(engine):
+    routes = {x.resource.canonical[1:] for x in engine.application("key").router.routes()}
+    assert routes == {*ADMIN, "generate", "health_generate", "model_info", "server_info"}
 
 
-def assert_from(model, prompt, reply, temperature=1.0):
-    logits = model(torch.tensor([prompt + reply.tokens])).logits[0, len(prompt) - 1 : -1]
-    wanted = (logits / temperature).log_softmax(1)[range(len(reply.tokens)), reply.tokens]
-    assert reply.log_probabilities == pytest.approx(wanted.tolist(), abs=1e-5)
+def ask(client, prompt, **params):
+    body = {"input_ids": prompt, "sampling_params": params, "return_logprob": True}
+    return client.generate(body | {"return_routed_experts": True}, 0)
 
 
-def test_requests_share_cached_passes_and_equal_lone_ones(engine):
+async def together(work):
+    return await asyncio.gather(*work)
+
+
+def test_requests_share_cached_passes_and_equal_lone_ones(engine, model):
     shapes = []
     engine.model.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     prompts = [list(range(4, 5 + n)) for n in range(8)]
 
-    def ask(n):
+    def one(n):
         options = {"temperature": 0.7, "stop_token_ids": [3], "sampling_seed": n}
-        return engine.client.generate(prompts[n], 0, max_new_tokens=5 + n, **options)
+        return ask(engine.client, prompts[n], max_new_tokens=5 + n, **options)
 
-    with ThreadPoolExecutor(8) as threads:
-        replies = list(threads.map(ask, range(8)))
+    replies = asyncio.run(together(map(one, range(8))))
     assert max(rows for rows, _ in shapes) > 1
-    assert sum(rows * (width == 1) for rows, width in shapes) >= sum(
-        len(r.tokens) - 1 for r in replies
-    )
-    assert {reply.is_truncated for reply in replies} == {True, False}
+    decoded = sum(rows * (width == 1) for rows, width in shapes)
+    assert decoded >= sum(len(reply["output_ids"]) - 1 for reply in replies)
+    assert {x["meta_info"]["finish_reason"]["type"] for x in replies} == {"stop", "length"}
     for n, reply in enumerate(replies):
-        assert_from(engine.model, prompts[n], reply, 0.7)
-        assert reply.tokens == ask(n).tokens
-        assert reply.is_truncated != (reply.tokens[-1] in (0, 3))
-        assert not {0, 3} & set(reply.tokens[:-1])
-        assert len(reply.text.split()) == len(reply.tokens)
+        assert_from(model, reply, prompts[n], 0.7)
+        alone = asyncio.run(one(n))
+        assert reply["output_ids"] == alone["output_ids"]
+        assert reply["meta_info"]["routed_experts"] == alone["meta_info"]["routed_experts"]
+
+
+def test_releasing_frees_the_weights(engine):
+    weights = weakref.ref(engine.model)
+    asyncio.run(engine.client.pause(release=True))
+    assert weights() is None
 
 
 @pytest.mark.parametrize(
@@ -98,40 +100,6 @@ def test_tokens_are_drawn_in_proportion(temperature, top_p, top_k, shares):
     chosen, scores = sampling._sample(logits.expand(count, -1), [request] * count)
     assert (chosen.bincount(minlength=4) / count).tolist() == pytest.approx(shares, abs=0.012)
     torch.testing.assert_close(scores, logits[chosen])
-
-
-def test_weights_change_only_on_a_load(engine, model, tmp_path):
-    other = glm(tmp_path / "other", std=0.2, has_draft=True)
-    with open(f"{engine.folder}/model.safetensors", "r+b") as file:  # In place, as a receiver does.
-        file.write((other / "model.safetensors").read_bytes())
-    before, after = embedded.load_model(str(model)), embedded.load_model(str(other))
-    assert_from(before, [1, 5], engine.client.generate([1, 5], 0, max_new_tokens=4))
-    engine.client.load(engine.folder, 1)
-    assert_from(after, [1, 5], engine.client.generate([1, 5], 1, max_new_tokens=4))
-    with pytest.raises(EngineDown, match="version 1, not 2"):
-        engine.client.generate([1, 5], 2, max_new_tokens=4)
-    with pytest.raises(EngineDown, match="refused /update_weights_from_disk"):
-        engine.client.load(str(tmp_path / "absent"), 2)
-    assert not engine.is_going.is_set()
-
-
-def test_only_sglangs_routes_and_only_good_requests(engine):
-    assert {route.resource.canonical for route in engine.application("key").router.routes()} == {
-        "/generate",
-        "/pause_generation",
-        "/continue_generation",
-        "/flush_cache",
-        "/update_weights_from_disk",
-        "/health_generate",
-        "/model_info",
-    }
-    bad = [([], {}), ([25], {}), (["1"], {}), ([1], {"top_p": 0}), ([1], {"max_new_tokens": 64})]
-    for prompt, options in bad:
-        with pytest.raises(AdapterError, match="refused /generate: 400") as caught:
-            engine.client.generate(prompt, 0, **{"max_new_tokens": 1} | options)
-        assert caught.type is AdapterError  # No restart would help.
-    assert engine.client.http.post("/generate", content=b"{").status_code == 400
-    assert engine.client.is_healthy()
 
 
 def scripted(*steps):
@@ -156,18 +124,20 @@ def test_retries_are_bounded(monkeypatch):
     monkeypatch.setattr(client, "PAUSE", 0.001)
     steps = (503, 429, "abort", "stop", *[500] * 4, *["abort"] * 4, None)
     with serving(scripted(*steps), timeout=0.5) as faulty:
-        assert faulty.generate([1], 0).tokens == [7]
-        for message in ("4 times, last with 500", "aborted a request 4 times", "did not answer"):
-            with pytest.raises(EngineDown, match=message):
-                faulty.generate([1], 0)
+        assert asyncio.run(faulty.generate({}, 0))["text"] == "a"
+        for message in ("4 times, last with 500", "aborted a request 4 times"):
+            with pytest.raises(NoReply, match=message):
+                asyncio.run(faulty.generate({}, 0))
+        with pytest.raises(NoReply, match="did not answer within"):
+            asyncio.run(client.request("POST", f"{faulty.url}/generate", 0.2))
     start = time.monotonic()
-    with pytest.raises(EngineDown, match="ConnectError"):
-        faulty.generate([1], 0)
+    with pytest.raises(NoReply, match="ClientConnectorError"):
+        asyncio.run(faulty.generate({}, 0))
     assert time.monotonic() - start < 5
-    assert not faulty.is_healthy()
+    assert not asyncio.run(faulty.is_healthy())
 
 
-def test_only_a_silent_engine_is_restarted_and_never_after_the_job():
+def test_only_a_silent_engine_is_restarted_and_once_for_all_its_requests():
     turn, application = asyncio.Lock(), web.Application()
 
     async def in_turn(request):
@@ -179,32 +149,68 @@ def test_only_a_silent_engine_is_restarted_and_never_after_the_job():
         return web.json_response({"text": "a", "meta_info": info | scored})
 
     application.router.add_post("/generate", in_turn)
-    engine = engines.Engine(Namespace(rollout_engine="sglang", rollout_timeout=1), [], "")
-    engine.version, engine.is_closed = 0, True  # With no nodes, a restart would be an IndexError.
-    with serving(application, timeout=1) as engine.client:
+    settings = {"rollout_engine": "sglang", "rollout_timeout": 1, "sglang_server_concurrency": 9}
+    engine, starts = engines.Engine(Namespace(**settings), [], ""), []
+
+    async def restart():
+        starts.append(engine.client)
+        await asyncio.sleep(1.5)
+        engine.client = copy.copy(engine.client)
+
+    async def work():
         queue = [1, 2, 3, 2, 1, 3, 2]
-        replies = engine.generate([{"prompt": [tenths]} for tenths in queue])
-        assert [reply.tokens[0] for reply in replies] == queue
-        with pytest.raises(EngineDown, match="finished no request"):
-            engine.generate([{"prompt": [0]}, {"prompt": [15]}])
+        replies = await together(engine.generate({"input_ids": [tenths]}) for tenths in queue)
+        assert [x["meta_info"]["output_token_logprobs"][0][1] for x in replies] == queue
+        assert not starts
+        with pytest.raises(NoReply, match="finished no request"):
+            await together(engine.generate({"input_ids": [11]}) for _ in range(2))
+        assert len(starts) == engines.RESTARTS
+
+    engine._start = restart
+    with serving(application) as engine.client:
+        asyncio.run(work())
+
+
+def command_line(words, release="1.0.1", platform="cuda", **settings):
+    others, options = sglang.split_options(words.split())
+    off = dict.fromkeys(("trust_remote_code", "use_rollout_routing_replay", "offload_rollout"))
+    args = Namespace(**off | {"rollout_num_gpus_per_engine": 8, "sglang": options} | settings)
+    return " ".join([*others, "|", *sglang.command_line(args, release, platform)])
 
 
 def test_sglangs_flags_are_split_off_and_translated():
     words = "--lr 1 --sglang-dp-size 2 --sglang-enable-dp-attention --swiglu --sglang-dp-size=4"
-    words += " --sglang-update-weight-delta-read-workers 4 --sglang-cuda-graph-bs 1 2"
-    others, options = sglang.split_options([*words.split(), "--sglang-disable-cuda-graph"])
-    assert " ".join(others) == "--lr 1 --swiglu --sglang-update-weight-delta-read-workers 4"
-    assert " ".join(sglang.command_line(options, "0.5.10.post1", "npu")) == (
-        "--device npu --attention-backend ascend --dp-size 4 --enable-dp-attention "
-        "--cuda-graph-bs 1 2 --disable-cuda-graph"
+    words += " --sglang-server-concurrency 4 --sglang-cuda-graph-bs 1 2 --sglang-disable-cuda-graph"
+    assert command_line(words, "0.5.10.post1", "npu") == (
+        "--lr 1 --swiglu --sglang-server-concurrency 4 | --device npu --attention-backend ascend "
+        "--dp-size 4 --enable-dp-attention --cuda-graph-bs 1 2 --disable-cuda-graph --tp-size 8"
     )
-    assert " ".join(sglang.command_line(options, "1.0.1", "cuda")) == (
-        "--disable-decode-cuda-graph --disable-prefill-cuda-graph --cuda-graph-bs 1 2 "
-        "--attn-dp-size 4"
+    assert command_line(words).endswith(
+        "| --disable-decode-cuda-graph --disable-prefill-cuda-graph --cuda-graph-bs-decode 1 2 "
+        "--tp-size 8 --attn-dp-size 4"
+    )
+    assert command_line("--sglang-pipeline-parallel-size 2 --sglang-dp-size 2").endswith(
+        "tp-size 2"
+    )
+    assert command_line("", trust_remote_code=True, offload_rollout=True) == (
+        "| --trust-remote-code --enable-memory-saver --tp-size 8"
     )
     with pytest.raises(AdapterError, match="may decode greedily"):
-        sglang.command_line({"speculative-algorithm": ["EAGLE"]}, "0.5.10.post1", "npu")
-    with pytest.raises(AdapterError, match="replaces"):
-        sglang.command_line(options | {"attn-dp-size": ["2"]}, "1.0.1", "cuda")
-    with pytest.raises(AdapterError, match="comes from --rollout-num-gpus-per-engine"):
-        sglang.split_options(["--sglang-tp-size", "2"])
+        command_line("--sglang-speculative-algorithm EAGLE", "0.5.10.post1", "npu")
+    for given, message in {
+        f"{words} --sglang-attn-dp-size 2": "replaces",
+        "--sglang-tp-size 2": "comes from --rollout-num-gpus-per-engine",
+        "--sglang-pp-size 3": "must divide",
+        "--sglang-router-port 1": "no router",
+        "--router-policy random": "no router",
+    }.items():
+        with pytest.raises(AdapterError, match=message):
+            command_line(given)
+
+
+def test_an_engine_that_frees_its_memory_has_no_expandable_segments(monkeypatch):
+    monkeypatch.setenv(name := "PYTORCH_NPU_ALLOC_CONF", "a:1,expandable_segments:True")
+    for frees in (True, False):
+        environ = sglang.environment(Namespace(offload_rollout=frees), "npu", "10.0.0.1")
+        assert environ[name] == f"a:1,expandable_segments:{not frees}"
+        assert environ["SGLANG_HOST_IP"] == "10.0.0.1"

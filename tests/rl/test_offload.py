@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from examples.tiny_glm import glm
 from mindspeed_adapter import platforms
 from mindspeed_adapter.rl import options
 from mindspeed_adapter.rl.objective import Trajectory
@@ -14,7 +15,7 @@ from tests.optim.launches import assert_same
 from tests.optim.test_placed import OFFLOAD
 from tests.support import npu
 from tests.support.ranks import run_ranks
-from tests.support.rl import glm, rl_flags
+from tests.support.rl import rl_flags
 from tests.support.training import words
 
 SAMPLES = [Trajectory([1, 5 + n, 7, 2, 9 + n, 3][: 6 - n % 3], 3, None, n - 3.5) for n in range(8)]

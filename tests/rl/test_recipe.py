@@ -13,10 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from examples.tiny_glm import glm, write_task
 from tests.hf.models import command
-from tests.rl.jobs import assert_same_bits, loads, stand_in_for_sglang
+from tests.rl.jobs import assert_same_bits, exported
 from tests.support.ranks import free_port, kill_tree
-from tests.support.rl import glm, learn, logged, write_task
+from tests.support.rl import learn, logged
 from tests.support.training import ROOT, words
 
 RAY = Path(sys.executable).with_name("ray")
@@ -28,7 +29,7 @@ def ray_head(tmp_path):
     # With this file, Ray does not ask cloud metadata services where it runs.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     port = free_port()
-    environ = os.environ | stand_in_for_sglang(tmp_path) | {"HOME": str(tmp_path)}
+    environ = os.environ | {"HOME": str(tmp_path)}
     environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PATH": f"{RAY.parent}:{environ['PATH']}"}
     environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
     del environ["RAY_ADDRESS"]
@@ -57,7 +58,6 @@ def test_the_recipe_syncs_bit_for_bit_from_tp2_pp2_ep2(ray_head, tmp_path):
         "SMALL": 1,
         "HF_DIR": "model",  # Ray's workers start in another folder than the script.
         "TORCH_DIST_DIR": "reference",
-        "SGLANG_EXPORTED": "by-the-script",
         "PROMPTS": write_task(tmp_path / "task.jsonl"),
         "EVAL": write_task(tmp_path / "eval.jsonl", 40),
         "DELTA_DIR": tmp_path / "deltas",
@@ -65,31 +65,27 @@ def test_the_recipe_syncs_bit_for_bit_from_tp2_pp2_ep2(ray_head, tmp_path):
     submit = words(
         [RAY, "job", "submit", "--", "env", "--chdir", tmp_path],
         [f"{name}={x}" for name, x in variables.items()],
-        [ROOT / "examples/glm-rl.sh", "--rollout-engine", "sglang"],
-        "--save saved --save-interval 1",
+        [ROOT / "examples/glm-rl.sh"],
+        "--save saved --save-interval 1 --save-hf served/{rollout_id}",
     )
     done = subprocess.run(submit, env=ray_head, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
     # The job leaves a cluster that it joined running.
     assert subprocess.run([RAY, "job", "list"], env=ray_head, capture_output=True).returncode == 0
 
-    figures = logged(done.stdout)
+    figures = logged(done.stdout, "sync")
     assert "Sending all weights" not in done.stdout
     assert all(0 < figures[step]["density"] < 0.1 for step in (1, 2, 3))
     assert list(logged(done.stdout, "eval aime")) == [0, 3]
-    first, *later = loads(tmp_path)
-    assert_same_bits(
-        first, {n: x for n, x in load_file(model / "model.safetensors").items() if n in first}
-    )
-    for step, held in zip((1, 2, 3), later, strict=True):
-        assert command("export-hf", tmp_path / f"saved/iter_{step:07d}", tmp_path / f"{step}") == 0
-        assert_same_bits(held, load_file(tmp_path / f"{step}/model.safetensors"))
-    (launch,) = (tmp_path / "seen").glob("*.json")
-    assert '"--speculative-algorithm", "EAGLE"' in launch.read_text()
-    assert "by-the-script" in launch.read_text()
+    for step in (1, 2, 3):
+        served = load_file(tmp_path / f"served/{step - 1}/model.safetensors")
+        assert_same_bits(served, exported(tmp_path / "saved", step))
+        assert logged(done.stdout)[step]["engine_gap"] < 0.01
 
 
 @pytest.mark.slow
-def test_reward_rises(tmp_path):
-    rewards = [figures["reward"] for figures in logged(learn(tmp_path, 40)).values()]
+def test_reward_rises_from_nothing_but_the_script():
+    log = learn(40)
+    rewards = [figures["reward"] for figures in logged(log).values()]
     assert 10 * fmean(rewards[:5]) < fmean(rewards[-5:]) > 0.2
+    assert log[: log.index("rollout 1: ")].count("\n") <= 50

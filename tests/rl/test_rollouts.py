@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from examples.tiny_glm import glm, save_tokenizer
 from mindspeed_adapter.rl import options
 from mindspeed_adapter.rl.engine import embedded, sampling
 from mindspeed_adapter.rl.objective import Trajectory
@@ -16,7 +17,7 @@ from tests.hf import models, moe_models
 from tests.rl.formulas import BASE, TEMPERATURE, load, plain_loss, scores
 from tests.support.layouts import CP2, SP2
 from tests.support.ranks import run_ranks
-from tests.support.rl import glm, rl_flags, save_tokenizer
+from tests.support.rl import rl_flags
 
 TWO_STEPS = f"""
     --fp32 --rollout-temperature {TEMPERATURE} --rollout-batch-size 3 --num-steps-per-rollout 2

@@ -1,5 +1,6 @@
 """Prompts, rewards, advantages and packs."""
 
+import asyncio
 import json
 import time
 from argparse import Namespace
@@ -12,16 +13,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import processors
 from transformers import AutoTokenizer
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.patches.training.rl import feature
 from mindspeed_adapter.rl import answers, batching
 from mindspeed_adapter.rl.objective import KL, advantages
 from mindspeed_adapter.rl.prompts import read_prompts, take
-from mindspeed_adapter.rl.rewards import Response, Rewards
+from mindspeed_adapter.rl.rewards import Rewards
+from mindspeed_adapter.rl.rollout import encode
+from mindspeed_adapter.rl.sample import Sample
 from tests.support.python import write_files
 from tests.tuning.data import write
 
+ASKED = "<user> max 1 2 <assistant>"
 EQUAL = [
     ("42", 42),
     ("42", 42.0),
@@ -57,8 +63,8 @@ UNEQUAL = [
 ]
 
 
-def reward(function, response, label):
-    return function(None, Response("", response, label, False))
+def reward(function, response, label, **metadata):
+    return function(None, Sample("", response, label, metadata))
 
 
 def test_answers():
@@ -91,27 +97,69 @@ def test_an_answer_is_never_run(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_an_endless_answer_scores_nothing():
-    with closing(Rewards(Namespace(custom_rm_path=None, rm_type="math", rm_timeout=3))) as rewards:
-        texts = (r"\boxed{9^{9^{9^{9}}}}", r"\boxed{1}")
-        start = time.monotonic()
-        assert rewards.score([Response("", text, "1", False) for text in texts]) == [0, 1]
-        assert rewards.timeouts == 1
-        assert time.monotonic() - start < 60
+@pytest.mark.parametrize(
+    ("function", "response", "label", "score"),
+    [
+        ("f1", "The cat, sat.", "a cat sat down", 0.8),
+        ("f1", "yes it is", "Yes", 0),
+        ("f1", "", "the", 0),
+        ("gpqa", "The answer is B.</think>I pick option (C), not A", "c", 1),
+        ("gpqa", "A first answer: A. Final answer: **D**", 3, 1),
+        ("gpqa", "A guess, but B is correct", "blue", 1),
+        ("gpqa", "It must be Blue!", "B", 1),
+        ("gpqa", "the answer because of a reason", "B", 0),
+        ("gpqa", "not a clue", "A", 0),
+    ],
+)
+def test_text_rewards(function, response, label, score):
+    choices = ["red", "blue", "green", "grey"]
+    assert reward(getattr(answers, function), response, label, choices=choices) == score
+
+
+def test_dapo():
+    right = [
+        "Answer: 1200",
+        "Answer: 3\nanswer : $\\boxed{1,200}$.",
+        "Answer: x = 1200 km<|im_end|>",
+    ]
+    wrong = ["1200", "Answer: -1200", "Answer: 1200.5", r"Answer: \sqrt{1200}", "Answer: 1200 or 3"]
+    wrong += ["Answer: 1200" + "\n" * 300]
+    assert [reward(answers.dapo, x, 1200.0)["score"] for x in right + wrong] == [1] * 3 + [-1] * 6
+    assert answers.dapo_score(r"\boxed{7}", "7", strict_box_verify=True)["acc"]
+
+
+def score(samples, **settings):
+    async def work():
+        return await asyncio.gather(*map(rewards.score, samples))
+
+    with closing(Rewards(Namespace(**{"custom_rm_path": None} | settings))) as rewards:
+        return asyncio.run(work()), rewards.timeouts
+
+
+def test_an_endless_answer_scores_nothing_and_a_row_may_choose_its_reward():
+    samples = [Sample("", text, "1") for text in (r"\boxed{9^{9^{9^{9}}}}", r"\boxed{1}")]
+    samples += [Sample("", r"so \boxed{1 2}", "1 3", {"rm_type": "boxed_f1"})]
+    samples += [Sample(metadata={"rm_type": "random"})] * 40
+    start, (found, timeouts) = time.monotonic(), score(samples, rm_type="math", rm_timeout=3)
+    assert (found[:3], set(found[3:]), timeouts) == ([0, 1, 0.5], {0, 1}, 1)
+    assert time.monotonic() - start < 60
 
 
 def test_a_users_reward(tmp_path, monkeypatch):
-    source = "async def score(args, sample): return args.lr * float(sample.response)\n"
-    monkeypatch.syspath_prepend(write_files(tmp_path, {"mine.py": source + "def odd(x): ..."}))
-    args = Namespace(custom_rm_path="mine.score", rm_timeout=30, lr=2.0)
-    with closing(Rewards(args)) as rewards:
-        assert rewards.score([Response("", "1.5", None, False)]) == [3.0]
-        for text, message in (("nan", "must be finite"), ("x", "failed: ValueError")):
-            with pytest.raises(AdapterError, match=message):
-                rewards.score([Response("", text, None, False)])
+    source = (
+        "def score(args, sample): return args.lr * float(sample.response) + sample.is_truncated"
+    )
+    files = {"mine.py": f"{source}\ndef odd(x): ...", "theirs.py": "import slime.utils"}
+    monkeypatch.syspath_prepend(write_files(tmp_path, files))
+    settings = {"custom_rm_path": "mine.score", "rm_timeout": 30, "lr": 2.0}
+    assert score([Sample("", "1.5", status=Sample.Status.TRUNCATED)], **settings) == ([4.0], 0)
+    with pytest.raises(AdapterError, match="failed: ValueError"):
+        score([Sample("", "x")], **settings)
     for path in ("mine.odd", "mine.absent", "absent.score", "print(1)"):
         with pytest.raises(AdapterError, match=r"must name a function\(args, sample\)"):
             Rewards(Namespace(custom_rm_path=path))
+    with pytest.raises(AdapterError, match=r"Import from mindspeed_adapter\.rl\.rollout"):
+        Rewards(Namespace(custom_rm_path="theirs.score"))
 
 
 def test_advantages():
@@ -171,9 +219,10 @@ def read(model):
     tokenizer = AutoTokenizer.from_pretrained(model)
     keys = {"input_key": "prompt", "label_key": "label", "apply_chat_template": True}
     unset = dict.fromkeys(("input_format", "delimiter", "no_quoting", "enable_thinking"))
-    given = keys | unset | {"encoding": "utf-8", "context_length": 16, "custom_rm_path": None}
+    given = {flag.dest: flag.default for flag in feature.flags} | keys | unset
+    given |= {"encoding": "utf-8", "context_length": 16, "rm_type": "math"}
     return lambda path, cap=None, **more: read_prompts(
-        Namespace(**given | more), str(path), tokenizer, cap
+        Namespace(**given | {"rollout_max_response_len": cap} | more), str(path), tokenizer, True
     )
 
 
@@ -182,9 +231,9 @@ def test_text_and_messages_give_the_same_prompt(read, tmp_path):
     rows = [{"prompt": [{"role": "user", "content": "max 1 2"}], "label": "2"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     (prompt,) = read(tmp_path / "a.jsonl")
-    assert (prompt.tokens, prompt.label, prompt.room) == ([1, 4, 6, 7, 2], "2", 10)
+    assert (prompt.text, prompt.length, prompt.label) == (ASKED, 5, "2")
     assert read(tmp_path / "a.parquet") == [prompt]
-    assert read(tmp_path / "a.jsonl", 3, apply_chat_template=False)[0].tokens == [4, 6, 7]
+    assert read(tmp_path / "a.jsonl", 3, apply_chat_template=False)[0].text == "max 1 2"
     with pytest.raises(AdapterError, match="Add --apply-chat-template"):
         read(tmp_path / "a.parquet", apply_chat_template=False)
 
@@ -194,10 +243,26 @@ def test_prompts_are_read_as_in_tuning(read, tmp_path, capsys):
     rows = [{"PROMPT": parts, "Label": 0.5, "source": "s"}]
     for name, label in (("a.csv", "0.5"), ("a.json", 0.5)):
         (prompt,) = read(write(tmp_path / name, rows))
-        assert (prompt.tokens, prompt.label) == ([1, 4, 6, 7, 2], label)
+        assert (prompt.text, prompt.label) == (ASKED, label)
         assert "Not used: the column 'source'." in "".join(capsys.readouterr())
     (prompt,) = read(write(tmp_path / "a.json", [{"prompt": "1", "system": "2", "label": 1}]))
     assert prompt.text == "<system> 2 <user> 1 <assistant>"
+
+
+def test_metadata_and_the_templates_variables_arrive_and_long_prompts_do_not(read, tmp_path):
+    rows = [{"prompt": "1 " * n, "label": 1, "Extra": {"n": n}} for n in (1, 20, 3)]
+    for name in ("a.csv", "a.jsonl", "a.parquet"):
+        found = read(write(tmp_path / name, rows), metadata_key="extra", rollout_max_prompt_len=5)
+        assert [prompt.metadata for prompt in found] == [{"n": 1}, {"n": 3}]
+    variables = {"chat_template": "{{ word }}", "word": "max"}
+    assert read(tmp_path / "a.csv", apply_chat_template_kwargs=variables)[0].text == "max"
+
+
+def test_plain_text_gets_no_start_token(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    adding = processors.TemplateProcessing("<eos> $A", special_tokens=[("<eos>", 0)])
+    tokenizer.backend_tokenizer.post_processor = adding
+    assert (tokenizer.encode("max"), encode(tokenizer, "max")) == ([0, 4], [4])
 
 
 @pytest.mark.parametrize(
@@ -221,6 +286,9 @@ def test_prompts_are_read_as_in_tuning(read, tmp_path, capsys):
         ({"prompt": [{"role": "system", "content": None}], "label": 1}, "needs content"),
         ({"prompt": "1", "label": None}, "label must be text or a number"),
         ({"prompt": "1 " * 10, "label": 1}, "do not fit the model's context of 16"),
+        ({"prompt": "1", "label": 1, "metadata": "a"}, "must be a JSON object"),
+        ({"prompt": "1", "label": 1, "metadata": {"rm_type": "a"}}, "line 1: There is no reward"),
+        ({"prompt": "1", "label": 0.5, "metadata": {"rm_type": "dapo"}}, "needs whole numbers"),
         (None, "no prompts"),
     ],
 )

@@ -1,86 +1,10 @@
-"""A tiny GLM-4 MoE, and a task that it can learn: name the larger of two digits."""
+"""Launching RL on the tiny GLM of examples/, and reading its log."""
 
 import json
 import re
 
-import torch
-from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-from mindspeed_adapter import cli
 from tests.support.recipes import run_recipe
 from tests.support.training import words
-
-DIGITS = [str(digit) for digit in range(10)]
-WORDS = ["<eos>", "<user>", "<assistant>", "</think>", "max", *DIGITS]
-WORDS += [f"\\boxed{{{digit}}}" for digit in DIGITS]
-TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}> {{ m.content }} {% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
-SIZES = {
-    "num_hidden_layers": 2,
-    "first_k_dense_replace": 1,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    "vocab_size": len(WORDS),  # Odd, so that tensor parallelism pads it.
-    "max_position_embeddings": 64,
-    "attention_bias": True,
-    "use_qk_norm": True,
-    "routed_scaling_factor": 2.5,
-    "rope_theta": 1e6,
-    "eos_token_id": 0,
-    "pad_token_id": None,
-}
-
-
-def glm(folder, dtype=torch.float32, std=0.1, has_draft=False, **entries):
-    """With `has_draft`, the checkpoint has a prediction layer too, as the published ones do."""
-    torch.manual_seed(0)
-    sizes = SIZES | entries
-    layers = sizes["num_hidden_layers"]
-    config = AutoConfig.for_model("glm4_moe", **sizes | {"num_hidden_layers": layers + has_draft})
-    model = AutoModelForCausalLM.from_config(config)
-    for name, tensor in model.state_dict().items():
-        tensor.normal_(float("norm" in name), std)
-    model.save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
-    if has_draft:
-        hidden, last = sizes["hidden_size"], f"model.layers.{layers}"
-        own = {name: torch.randn(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
-        own["eh_proj"] = torch.randn(hidden, 2 * hidden)
-        tensors |= {f"{last}.{name}.weight": x for name, x in own.items()}
-    tensors = {n: x if "e_score" in n else x.to(dtype) for n, x in tensors.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    written = json.loads((folder / "config.json").read_text())
-    written |= {"num_hidden_layers": layers, "num_nextn_predict_layers": int(has_draft)}
-    written["dtype"] = str(dtype).removeprefix("torch.")
-    (folder / "config.json").write_text(json.dumps(written))
-    save_tokenizer(folder)
-    return folder
-
-
-def save_tokenizer(folder):
-    vocabulary = {word: index for index, word in enumerate(WORDS)}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="max"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
-    wrapped.chat_template = TEMPLATE
-    wrapped.save_pretrained(folder)
-
-
-def write_task(path, step=1):
-    pairs = [(a, b) for a in DIGITS for b in DIGITS][::step]
-    rows = [{"prompt": f"max {a} {b}", "label": max(a, b)} for a, b in pairs]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def rl_flags(model, ranks, *flags):
@@ -95,15 +19,11 @@ def rl_flags(model, ranks, *flags):
     )
 
 
-def learn(folder, rollouts):
+def learn(rollouts):
     """The recipe from random weights, on one training rank and at a learning rate to suit."""
-    model = glm(folder / "model", torch.bfloat16, std=0.05)
-    assert cli.main(words("import-hf", [model, folder / "reference"])) == 0
-    task = write_task(folder / "task.jsonl")
-    variables = {"HF_DIR": model, "TORCH_DIST_DIR": folder / "reference", "PROMPTS": task}
     return run_recipe(
         "glm-rl.sh",
-        variables | {"EVAL": write_task(folder / "eval.jsonl", 7), "RAY_ADDRESS": "local"},
+        {"RAY_ADDRESS": "local"},
         "--actor-num-gpus-per-node 1 --tensor-model-parallel-size 1",
         "--pipeline-model-parallel-size 1 --expert-model-parallel-size 1",
         f"--num-rollout {rollouts} --rollout-batch-size 32 --lr 1e-3 --max-tokens-per-gpu 1024",

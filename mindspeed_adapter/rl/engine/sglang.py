@@ -51,6 +51,7 @@ DEFAULTS: dict[str, Options] = {
         "device": ["cpu"],
         "attention-backend": ["torch_native"],
         "disable-overlap-schedule": [],
+        "sleep-on-idle": [],  # Or it spins on a core that the trainers need.
         "max-total-tokens": ["16384"],  # Or its pool takes most of the machine's memory.
     },
 }
