@@ -151,6 +151,9 @@ OF_SLIME = {
         --train-backend:megatron --custom-model-provider-path --only-train-params-name-list
         --freeze-params-name-list --custom-megatron-before-train-step-hook-path
         --custom-megatron-before-log-prob-hook-path --custom-megatron-init-path""",
+    "There is no dense GLM-4. The nearest is Gemma 2, which has such norms.": """
+        --post-self-attn-layernorm --post-mlp-layernorm""",
+    "There is no gated attention.": "--use-gated-attention",
     "MTP layers are not trained in RL. Remove it.": "--enable-mtp-training",
     "Use --use-rollout-routing-replay.": "--use-routing-replay",
     "Name a checkpoint's iteration by its folder, in --load or --ref-load.": """
@@ -193,7 +196,6 @@ IN_RL = {
         --save-wgrads-interval --save-dgrads-interval""",
     "Name the run with --wandb-group, --wandb-team and --wandb-dir.": """
         --wandb-exp-name --wandb-entity --wandb-save-dir""",
-    "The loss is a mean over responses. Remove it.": "--calculate-per-token-loss",
     "Weights must be whole after each step, to be sent. Remove it.": "--overlap-param-gather",
     "MTP layers are not trained. Engines keep the checkpoint's. Remove it.": "--mtp-num-layers",
     "Engines are sent whole weights, with no adapters. Remove it.": "--lora-target-modules",

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,12 @@ def plain(args: Namespace) -> Namespace:
     return Namespace(**{name: x for name, x in vars(args).items() if is_plain(x)})
 
 
+def without_key(words: list[str]) -> list[str]:
+    """With the value of `--wandb-key` blank."""
+    pairs = zip(["", *words], words, strict=False)
+    return ["" if x == "--wandb-key" else re.sub("(?<=^--wandb-key=).*", "", y) for x, y in pairs]
+
+
 def imply_megatron_flags(args: Namespace) -> None:
     args.bf16 = not (args.fp16 or args.fp32)
     args.use_distributed_optimizer = True
@@ -55,10 +62,10 @@ def imply_megatron_flags(args: Namespace) -> None:
     for dest in ("offload_train", "offload_rollout"):
         if getattr(args, dest) is None:
             setattr(args, dest, args.colocate or args.offload)
-    # The driver logs. With these, Megatron's last rank would open a run of its own.
-    for dest in ("wandb_project", "tensorboard_dir"):
+    # RL does these itself. Megatron would open a second log, and count each micro-batch's tokens.
+    for dest in ("wandb_project", "tensorboard_dir", "calculate_per_token_loss"):
         vars(args).setdefault(f"rollout_{dest}", getattr(args, dest))
-        setattr(args, dest, None)
+        setattr(args, dest, False if dest.endswith("loss") else None)
     args.use_tensorboard |= bool(args.rollout_tensorboard_dir)
     if args.wandb_key:  # Arguments are printed, and stored in checkpoints.
         os.environ["WANDB_API_KEY"], args.wandb_key = args.wandb_key, None

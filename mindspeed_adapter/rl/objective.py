@@ -34,6 +34,7 @@ class Trajectory:
     mask: list[int] | None = None  # Over the response. None trains on it all.
     experts: Any = None  # [tokens - 1 or fewer, layers, top k]: the engine's choices.
     support: Tensor | None = None  # [R]: how many tokens top-p and top-k left to sample from.
+    weight: float = 1.0  # In its step's mean.
 
     @property
     def places(self) -> list[int]:

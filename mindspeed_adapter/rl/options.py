@@ -10,6 +10,7 @@ from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.features import all_flags
 from mindspeed_adapter.messages import dest_of, flag_of
 from mindspeed_adapter.patching.swap import swapped
+from mindspeed_adapter.rl.flags import without_key
 
 NEEDED_FIRST = ("--hf-checkpoint", "--actor-num-nodes", "--actor-num-gpus-per-node")
 DROPOUT = "Dropout would move the ratio away from 1 before any update."
@@ -65,9 +66,7 @@ def parse(words: list[str]) -> Namespace:
 
 def for_workers(args: Namespace, words: list[str]) -> list[str]:
     """The same flags with absolute paths, since Ray starts its workers in another folder."""
-    key = os.environ.get("WANDB_API_KEY")
-    words = [{key: "", f"--wandb-key={key}": "--wandb-key="}.get(x, x) if key else x for x in words]
-    words += ["--num-rollout", str(args.num_rollout)]
+    words = [*without_key(words), "--num-rollout", str(args.num_rollout)]
     for dest in PATHS + ("hf_checkpoint",) * os.path.isdir(args.hf_checkpoint):
         if path := getattr(args, dest):
             words += [flag_of(dest), os.path.abspath(path)]

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import sys
 import time
 from argparse import Namespace
 from contextlib import ExitStack
@@ -13,7 +14,8 @@ import torch
 
 from mindspeed_adapter.data.disk import atomic_file
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.rl.flags import plain
+from mindspeed_adapter.patching.swap import swapped
+from mindspeed_adapter.rl.flags import plain, without_key
 from mindspeed_adapter.rl.sample import Sample
 
 SHOWN = 300  # Characters at each end of a long text.
@@ -27,7 +29,8 @@ class Report:
             if args.use_tensorboard:
                 self.writer = cleanup.enter_context(_tensorboard(args))
             if args.use_wandb:
-                self.run = cleanup.enter_context(_wandb(args))
+                with swapped(sys, argv=without_key(sys.argv)):  # It uploads the command line.
+                    self.run = cleanup.enter_context(_wandb(args))
         except Exception as error:  # Each has errors of its own, for the network and the disk.
             name = "wandb" if self.writer or not args.use_tensorboard else "tensorboard"
             remedy = f"Run `pip install {name}`" if isinstance(error, ImportError) else "Mend that"

@@ -60,6 +60,10 @@ class Trainer:
         size, steps = self.args.global_batch_size, []
         for start in range(0, len(samples), size):
             batch = samples[start : start + size]
+            if self.args.rollout_calculate_per_token_loss:
+                counts = [len(sample.places) for sample in batch]
+                for sample, count in zip(batch, counts, strict=True):
+                    sample.weight = count * size / max(sum(counts), 1)
             shares = share(self.args, [len(sample.tokens) for sample in batch])
             steps.append(
                 [[batch[i] for i in pack] for pack in shares[mpu.get_data_parallel_rank()]]
@@ -100,7 +104,9 @@ class Trainer:
             )  # An empty packed sequence has a graph too.
             for s, where in zip(pack, batch.responses, strict=True):
                 now, entropy = scores[SAMPLED, where], scores[ENTROPY, where]
-                sums = sums + response_loss(args, s, now, entropy, old[id(s)], ref.get(id(s)))
+                sums = sums + s.weight * response_loss(
+                    args, s, now, entropy, old[id(s)], ref.get(id(s))
+                )
             means = sums / args.global_batch_size
             # Megatron averages over micro-batches and data-parallel ranks. These must add up.
             return means[0] * len(packs) * args.data_parallel_size, means.detach()

@@ -59,7 +59,7 @@ def truncated(every, tokens, counts):
     return every.masked_fill(~is_kept, -torch.inf).log_softmax(1).gather(1, tokens)[:, 0]
 
 
-def plain_steps(model, samples, top_p, top_k):
+def plain_steps(model, samples, top_p, top_k, is_per_token):
     cases = []
     with torch.no_grad():
         for sample in samples:
@@ -77,7 +77,8 @@ def plain_steps(model, samples, top_p, top_k):
             now = truncated(*forward(model, sample, True), counts)
             ratio, edge = (now - old).exp(), sample.advantage
             policy = torch.maximum(-ratio * edge, -ratio.clamp(*EPS_CLIP) * edge)
-            loss += (tis * policy + KL * (ref - now) ** 2 / 2).mean() / len(step)
+            count = sum(len(case[1]) for case in step) if is_per_token else len(step) * len(now)
+            loss += (tis * policy + KL * (ref - now) ** 2 / 2).sum() / count
         loss.backward()
         found.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
         optimizer.step()
@@ -93,7 +94,7 @@ def with_a_small_guess(flags, samples):
     ("ranks", "layout", "top_p", "top_k", "run"),
     [
         pytest.param(2, f"{BOTH} {FULL}", 0.7, 25, run_ranks, marks=pytest.mark.releases),
-        (2, f"{INTERLEAVED} {SELECTIVE} moe --moe-grouped-gemm", 0.8, 12, run_ranks),
+        (2, f"{INTERLEAVED} {SELECTIVE} moe --calculate-per-token-loss", 0.8, 12, run_ranks),
         pytest.param(
             4, f"{CP2} {TP2} --sequence-parallel", 1, 14, run_ranks, marks=pytest.mark.slow
         ),
@@ -108,7 +109,7 @@ def test_two_steps_match_the_plain_formula(tmp_path, ranks, layout, top_p, top_k
     flags += f" --use-kl-loss --kl-loss-coef {KL} --kl-loss-type k2 --data-pad-size-multiplier 2"
     outcome = run(ranks, with_a_small_guess, rl_flags(model, ranks, flags), samples).results
     theirs = load(model)
-    wanted = plain_steps(theirs, samples, top_p, top_k)
+    wanted = plain_steps(theirs, samples, top_p, top_k, "per-token" in layout)
     for metrics, (loss, norm) in zip(outcome[0][0], wanted, strict=True):
         assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
         assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
