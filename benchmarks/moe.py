@@ -18,6 +18,15 @@ from benchmarks.harness import (
 
 Q_RANK, KV_RANK, PLAIN, ROTARY, VALUE = 128, 64, 64, 32, 64
 EXPERTS, WIDTH, TOP_K, ROUTER_GROUPS, TOP_GROUPS, SCALING = 64, 128, 8, 1, 1, 2.5
+MLA: dict[str, Any] = {
+    "q_lora_rank": Q_RANK,
+    "kv_lora_rank": KV_RANK,
+    "qk_head_dim": PLAIN,
+    "qk_pos_emb_head_dim": ROTARY,
+    "v_head_dim": VALUE,
+    "qk_layernorm": True,
+    "rope_type": "rope",
+}
 
 
 class TransformersMoE(TransformersTrainer):
@@ -55,13 +64,7 @@ class MegatronMoE(MegatronTrainer):
         from megatron.core.transformer import MLATransformerConfig
 
         return MLATransformerConfig(
-            q_lora_rank=Q_RANK,
-            kv_lora_rank=KV_RANK,
-            qk_head_dim=PLAIN,
-            qk_pos_emb_head_dim=ROTARY,
-            v_head_dim=VALUE,
-            qk_layernorm=True,
-            rope_type="rope",
+            **MLA,
             mla_fa_without_pad=True,
             num_moe_experts=EXPERTS,
             moe_ffn_hidden_size=WIDTH,

@@ -17,29 +17,11 @@ NEEDS_CUDA = "It needs CUDA or NCCL. Remove the flag"
 
 # MindSpeed's, which Megatron lacks. They parse, with any values.
 OF_MINDSPEED = {
-    "There is no sparse attention with an indexer. The nearest is plain "
-    "--multi-latent-attention.": """
-        --enable-dsa-indexer --index-topk --index-n-heads --index-head-dim --indexer-loss-coeff
-        --index-share-for-mtp-iteration --index-skip-topk-offset --index-topk-freq
-        --use-sparse-flash-attn --use-fused-lightning-indexer --use-fused-lightning-indexer-loss
-        --no-use-sparse-c8-indexer --apply-rope-no-in-complex --max-batch-size""",
-    "It serves sparse attention, which is not implemented. To keep only the latents for "
-    "backward, use --recompute-mla-up-proj.": "--enable-mla-absorb",
-    "There are none of DeepSeek-V4's compressed attention, hyper-connections and hashed routing. "
-    "The nearest is DeepSeek-V3.": """
-        --kv-compress --compress-ratios --compress-rope-theta --original-seq-len --rope-factor
-        --o-groups --o-lora-rank --sliding-window-size --enable-mhc --hc-mult --use-fused-mhc
-        --use-triton-mhc --n-hash-layers --mtp-spec""",
     "DeepSeek-V2's losses over groups of experts are not implemented. Balance the experts "
     "themselves with --seq-aux, and bound the traffic with --moe-router-group-topk.": """
         --moe-device-level-aux-loss-coeff:0 --moe-comm-aux-loss-coeff:0""",
     "There are none of LongCat's scaled latents and experts that return their input. The nearest "
     "is DeepSeek-V3.": "--enable-mla-scale-q-lora --enable-mla-scale-kv-lora --num-zero-experts",
-    "There are none of Qwen3-Next's gated attention and delta layers. The nearest is a Mamba2 "
-    "hybrid, with --hybrid-layer-pattern.": """
-        --full-attention-interval --no-enable-linear-qkv --use-triton-gdn""",
-    "A norm's weight has the model's dtype, and an fp32 main param. For all weights in fp32, "
-    "remove --bf16.": "--init-norm-weight-in-fp32 --rmsnorm-weight-in-fp32",
     "The layers have no such scales. Such a model needs a --spec of your own.": """
         --scale-depth --embedding-multiplier-scale --output-multiplier-scale""",
     "There is no LongRoPE or dynamic scaling. The nearest is --rope-scaling-type yarn.": """
@@ -153,7 +135,6 @@ OF_SLIME = {
         --custom-megatron-before-log-prob-hook-path --custom-megatron-init-path""",
     "There is no dense GLM-4. The nearest is Gemma 2, which has such norms.": """
         --post-self-attn-layernorm --post-mlp-layernorm""",
-    "There is no gated attention.": "--use-gated-attention",
     "MTP layers are not trained in RL. Remove it.": "--enable-mtp-training",
     "Use --use-rollout-routing-replay.": "--use-routing-replay",
     "Name a checkpoint's iteration by its folder, in --load or --ref-load.": """
@@ -194,6 +175,7 @@ IN_RL = {
         --reset-attention-mask --reset-position-ids --neat-pack --fix-sub-seq-length:-1
         --prompt-type --map-keys --max-samples --manual-gc --empty-unused-memory-level
         --save-wgrads-interval --save-dgrads-interval""",
+    "The indexer is frozen. Remove it.": "--indexer-loss-coeff=dsa_indexer_loss_coeff",
     "Name the run with --wandb-group, --wandb-team and --wandb-dir.": """
         --wandb-exp-name --wandb-entity --wandb-save-dir""",
     "Weights must be whole after each step, to be sent. Remove it.": "--overlap-param-gather",

@@ -20,7 +20,7 @@ WRAPPERS = {
     "OptimizerConfig.validate": "take_repatched_options accept_without_te",
     "OptimizerConfig.finalize_optimizer_config": "take_repatched_options accept_without_te",
     "GPTModel.__init__": """adapt_model read_before_norms one_rotary_table scale_frequencies
-        draw_whole_tensors""",
+        draw_whole_tensors complete_sparse_model""",
     "HybridModel.__init__": "adapt_model draw_whole_tensors build_local_stack",
     "GPTModel._preprocess": "read_cu_seqlens_again slice_padding_mask",
     "GPTDataset.__getitem__": "keep_pad_tokens end_documents_at_eod",
@@ -45,8 +45,9 @@ TRANSLATORS = """
     resolve_mindspeed_spec
     translate_tokenizer imply_megatron_flags to_upstream_layout merge_profiler_flags
     follow_swiglu_switch follow_coc_synonyms extend_experts_over_tp follow_dispatch_synonyms
-    translate_rope translate_window translate_experts follow_attention_backend find_data
-    allow_varying_lengths validate_one_at_a_time
+    translate_sparse translate_rope translate_window translate_delta translate_experts
+    follow_attention_backend
+    find_data allow_varying_lengths validate_one_at_a_time
     pack_instead_of_masking translate_for_family follow_compute_mode mark_our_checkpoints
     translate_o2 swap_core_output take_over_async_save take_over_steps
     choose_fast_experts record_the_layers

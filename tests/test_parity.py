@@ -14,7 +14,7 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.hf import models, moe_models
-from tests.support import deepseek, llama, mamba, moe, parity
+from tests.support import deepseek, llama, mamba, moe, parity, recent
 from tests.support.layouts import (
     BOTH,
     CHEAP,
@@ -155,6 +155,22 @@ FAMILIES = {
     "published qwen3": Family(published("qwen3"), "EP-overlap", "ETP PP-grouped EP-SP"),
     "published glm": Family(published("glm"), "EP-SP!", "EP-ETP PP-grouped"),
     "published mixtral": Family(published("mixtral"), "ETP", "EP-overlap PP-grouped"),
+    "qwen3.5": Family(partial(recent.reference, "qwen3_5_text"), "one CP4 TP-cheap", "VPP DP"),
+    "qwen3.5-moe": Family(
+        partial(recent.reference, "qwen3_5_moe_text"), "SP-CP! EP-overlap", "EP-VPP"
+    ),
+    "qwen3-next": Family(partial(recent.reference, "qwen3_next"), "EP-SP", "SP-CP PP-grouped"),
+    "gpt-oss": Family(
+        partial(recent.reference, "gpt_oss"),
+        "one SP-CP! EP-overlap",
+        "SP-ulysses-cheap CP4 EP-VPP",
+        "--expert-tensor-parallel-size 1",  # Megatron does not split experts that have biases.
+    ),
+    "deepseek-v3.2": Family(partial(recent.reference, "deepseek_v32"), "one EP-SP", "CP4 EP-VPP"),
+    "glm-5": Family(partial(recent.reference, "glm_moe_dsa"), "SP-CP! PP-grouped", "EP-overlap"),
+    "deepseek-v4": Family(
+        partial(recent.reference, "deepseek_v4"), "one SP-CP! PP-cheap", "EP-SP CP4 EP-VPP"
+    ),
     "published kimi": Family(published("kimi"), "PP-grouped", "EP-ETP EP-overlap"),
 }
 

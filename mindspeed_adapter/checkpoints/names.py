@@ -13,6 +13,7 @@ SPELLINGS = {
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
     "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
     "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
+    "self_attention.in_proj.layer_norm_": "input_layernorm.",
     "mixer.in_proj.layer_norm_": "norm.",
 }
 # Mamba's convolution was a module in Megatron 0.12, and `torch_dist` still spells it so.

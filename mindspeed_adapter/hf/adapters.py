@@ -47,13 +47,14 @@ def factors(weight: WeightMapping, rank: int) -> tuple[WeightMapping, WeightMapp
         stack = weight.stack and (renamed(weight.key), *weight.stack[1:])
         return replace(weight, name=renamed(weight.name), stack=stack, **changes)
 
-    plain: dict[str, Any] = {"groups": 1, "partition_sizes": (), "sections": ()}
+    plain: dict[str, Any] = {"groups": 1, "partition_sizes": (), "sections": (), "views": {}}
     dims = (1 if weight.partition_dim == 1 else None, 0 if weight.partition_dim == 0 else None)
     rows = {name: (shape[0], rank) for name, shape in weight.parts.items()}
+    views = {name: x._replace(shape=(x.shape[0], rank)) for name, x in weight.views.items()}
     sections = tuple(str(index) for index in range(len(weight.partition_sizes)))
     return (
         factor("lora_A", parts={"A": (rank, weight.shape[1])}, partition_dim=dims[0], **plain),
-        factor("lora_B", parts=rows, partition_dim=dims[1], sections=sections),
+        factor("lora_B", parts=rows, partition_dim=dims[1], sections=sections, views=views),
     )
 
 
@@ -131,6 +132,6 @@ class _HuggingFace:
         return self.shapes.get(weight.name)
 
     def read(self, weight: WeightMapping) -> Tensor:
-        whole = torch.empty(weight.shape, dtype=self.source.dtype(next(iter(weight.parts))))
+        whole = torch.empty(weight.shape, dtype=self.source.dtype(next(iter(weight.stored))))
         weight.fill(whole, (0,) * whole.dim(), self.source.read)
         return whole

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindspeed_adapter.data.model_config import decode_config
 from mindspeed_adapter.errors import AdapterError, require_version
-from mindspeed_adapter.hf import fp8
+from mindspeed_adapter.hf import quantized
 from mindspeed_adapter.hf.files import own_code, plain_config
 from mindspeed_adapter.models.config import OPTIONS, differences, spell
 from mindspeed_adapter.models.converters import require
@@ -16,7 +16,7 @@ from mindspeed_adapter.models.family import Family, families
 
 ORIGIN_VERSION = 1
 # A family's converters can read only a model that agrees with it on these.
-STRUCTURE = ("num_experts", "multi_latent_attention", "is_hybrid_model")
+STRUCTURE = ("num_experts", "multi_latent_attention", "is_hybrid_model", "kv_compress")
 
 
 def read_origin(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     family = families()[plain["model_type"]]
     if entries.get("architectures"):
         require("architectures", entries["architectures"], [family.architecture])
-    fp8.block_size(entries)
+    quantized.block_size(entries)
     if (code := own_code(entries)) and code.rpartition("--")[2] != family.remote_class:
         raise AdapterError(
             "auto_map names the model's own code, which is never run. If that code computes the "
@@ -84,6 +84,11 @@ def write_config(args: Namespace, source: dict[str, Any]) -> tuple[Family, dict[
                 return family, dict(source)
             kept = {name: x for name, x in source.items() if name != "rope_parameters"}
         entries = kept | family.to_hf(model)
+        if "text_config" in entries:
+            if family.model_type != source.get("model_type"):
+                continue  # Its other parts can only come from a source.
+            text = {n: x for n, x in source["text_config"].items() if n != "rope_parameters"}
+            entries["text_config"] = text | entries["text_config"]
         try:
             names = differences(model, read_config(entries)[1])
             lost = [

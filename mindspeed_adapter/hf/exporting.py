@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from tqdm import tqdm
 from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import files, folders, peft, tokenizer
+from mindspeed_adapter.hf import carried, files, folders, peft, stacked, tokenizer
 from mindspeed_adapter.hf.adapters import Merged
 from mindspeed_adapter.hf.config import read_config, read_origin, write_config
 from mindspeed_adapter.hf.importing import EXTRAS
@@ -23,7 +24,7 @@ from mindspeed_adapter.hf.stored import PerRank, Sharded, open_checkpoint
 from mindspeed_adapter.messages import logger
 from mindspeed_adapter.models.config import differences, spell
 from mindspeed_adapter.models.describe import describe
-from mindspeed_adapter.models.weights import EMBEDDING, WeightMapping
+from mindspeed_adapter.models.weights import EMBEDDING, Joining, WeightMapping
 
 
 def export_model(
@@ -72,6 +73,8 @@ def export_model(
         raise AdapterError(f"{checkpoint} is not from a LoRA run. Remove --adapter.")
     args.vocab_size = _vocabulary(stored, hf_options, tokens)
     weights, config = _table(args, hf_options, tokens.special_ids | config)
+    weights = stacked.as_stored(weights, origin.get("stacked", ()))
+    home, others = carried.find(homes, config) if "vision_config" in config else (None, {})
     report([*_misfits(stored, weights), *_leftovers(stored, weights)])
 
     if isinstance(stored, Merged):
@@ -79,9 +82,14 @@ def export_model(
     if dtype := dtype or _dtype_that_holds(stored, weights, origin):
         origin = origin | {"dtype": dtype, "other_dtypes": {}}
     with locked(folder / folders.LOCK), folders.staged(folder, "config.json") as staging:
-        written = _write_shards(_tensors(stored, weights, origin), staging, shard_bytes)
+        tensors = chain(_tensors(stored, weights, origin), others.items())
+        written = _write_shards(tensors, staging, shard_bytes)
+        if home:
+            carried.copy_processors(home, staging)
         for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:
             config[entry] = origin.get("dtype") or written
+            if entry in config.get("text_config", ()):
+                config["text_config"] = config["text_config"] | {entry: config[entry]}
         tokenizer.write(tokens, staging)
         follow_training(staging, arguments, config)
         files.write_json(staging / "config.json", config)
@@ -145,6 +153,7 @@ def _dtype_that_holds(stored: Any, weights: list[WeightMapping], origin: dict) -
         return None
     for weight in (weight for weight in weights if not weight.is_float32):
         for name, part in weight.split(stored.read(weight)).items():
+            name = weight.views[name].name if name in weight.views else name
             source = origin.get("other_dtypes", {}).get(name, origin.get("dtype"))
             narrow = getattr(torch, source) if source else own
             if not torch.equal(part.to(narrow).to(part.dtype), part):
@@ -158,8 +167,9 @@ def _dtype_that_holds(stored: Any, weights: list[WeightMapping], origin: dict) -
 def _tensors(
     stored: Sharded | PerRank, weights: list[WeightMapping], origin: dict[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
+    joining = Joining()
     for weight in tqdm(weights, desc="export", unit="tensor"):
-        parts = weight.split(stored.read(weight))
+        parts = joining.add(weight, stored.read(weight))
         if weight.tied_to and weight.tied_to in origin.get("twins", ()):
             parts[weight.tied_to] = next(iter(parts.values())).clone()
         for name in weight.copies if origin.get("has_copies", True) else ():
@@ -167,7 +177,7 @@ def _tensors(
         for name, part in parts.items():
             dtype = origin.get("other_dtypes", {}).get(name, origin.get("dtype"))
             dtype = "float32" if weight.is_float32 else dtype
-            cast = part.to(getattr(torch, dtype)) if dtype else part
+            cast = part.to(getattr(torch, dtype)) if dtype and part.is_floating_point() else part
             if cast.dtype == torch.float16 != part.dtype and cast.isinf().any():
                 raise AdapterError(f"{name} is too large for float16. Pass --dtype bfloat16.")
             yield name, cast.contiguous()

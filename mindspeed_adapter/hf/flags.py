@@ -16,7 +16,7 @@ from mindspeed_adapter.hf.importing import refresh_cache
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.tokenizer import has_tokenizer
 from mindspeed_adapter.messages import flag_of, log_rank_0, logger
-from mindspeed_adapter.models.config import OPTIONS, differences, fill, spell
+from mindspeed_adapter.models.config import BY_LAYER, OPTIONS, differences, fill, spell
 from mindspeed_adapter.models.describe import describe, layer_pattern
 
 # Megatron's own would drop a tenth of the activations, and add tokens to the softmax.
@@ -68,6 +68,8 @@ def _asked_for(args: Namespace, options: dict[str, Any]) -> dict[str, Any]:
         part["moe_layer_freq"] = layer_pattern(pattern[:layers])
     if isinstance(pattern := options["window_attn_skip_freq"], list):
         part["window_attn_skip_freq"] = None if all(pattern[:layers]) else pattern[:layers]
+    for name in BY_LAYER:
+        part[name] = options[name] and options[name][:layers]
     return options | part
 
 

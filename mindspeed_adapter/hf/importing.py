@@ -25,7 +25,7 @@ from mindspeed_adapter.checkpoints.folder import TRACKER
 from mindspeed_adapter.checkpoints.ranks import root_cause
 from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.hf import files, folders
+from mindspeed_adapter.hf import carried, files, folders
 from mindspeed_adapter.hf.files import plain_config
 from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.source import Source
@@ -133,6 +133,7 @@ def _write(source: Source, settings: Namespace, weights: list[WeightMapping], fo
     save_config(CheckpointingConfig("torch_dist", 1), str(folder / "release"))
     (folder / EXTRAS).mkdir()
     copy_tokenizer(source.folder, folder / EXTRAS)
+    carried.keep(source, folder / EXTRAS)
     copy_generation_config(source.folder, folder / EXTRAS)
     files.write_json(folder / EXTRAS / "config.json", plain_config(source.config))
     (folder / TRACKER).write_text("release")
@@ -149,7 +150,7 @@ class _Planner(dcp.DefaultSavePlanner):
         self.weights = {MetadataIndex(w.key, _offsets(w)): w for w in weights}
         self.dtypes: dict[str, torch.dtype] = {}
         for weight in weights:  # A stack has one dtype, which must hold all that is in it.
-            dtypes = [source.dtype(name) for name in weight.parts]
+            dtypes = [source.dtype(name) for name in weight.stored]
             dtypes += [torch.float32] * weight.is_float32
             widest = self.dtypes.get(weight.key, dtypes[0])
             self.dtypes[weight.key] = functools.reduce(torch.promote_types, dtypes, widest)

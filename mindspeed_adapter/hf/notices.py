@@ -13,8 +13,8 @@ def notices(source: Source, args: Namespace) -> Iterator[str]:
         theirs = source.family.architecture
         yield f"{code} in auto_map is not run. The model computes as transformers' {theirs} does."
     if source.quantized:
-        yield f"{len(source.quantized)} FP8 tensors are dequantised, and are exported that way."
-    held = sum(name.endswith(".eh_proj.weight") for name in source.shapes)
+        yield f"{len(source.quantized)} quantized tensors are widened, and are exported that way."
+    held = source.prediction_layers
     used = getattr(args, "mtp_num_layers", None) or 0
     if held > used and not getattr(args, "rollout_batch_size", None):  # Engines keep them.
         yield (

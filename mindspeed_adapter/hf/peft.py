@@ -12,7 +12,7 @@ from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import files
 from mindspeed_adapter.hf.adapters import Merged
 from mindspeed_adapter.messages import logger
-from mindspeed_adapter.models.weights import WeightMapping
+from mindspeed_adapter.models.weights import Joining, WeightMapping
 
 CONFIG = "adapter_config.json"
 EXPERT = re.compile(r"decoder\.layers\.(\d+)\.mlp\.experts\.local_experts\.\d+\.(linear_fc[12])")
@@ -34,7 +34,7 @@ def write_adapter(
             experts[f"model.layers.{expert[1]}.mlp.experts", STACKED[expert[2]]].append((A, B))
             continue
         # Megatron joins projections that PEFT keeps apart. Each gets a copy of their one A.
-        for part, rows in factors[1].split(B).items():
+        for part, rows in Joining().add(factors[1], B).items():
             modules[part.removesuffix(".weight")] = (A, rows)
     config = {
         "peft_type": "LORA",

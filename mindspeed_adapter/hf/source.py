@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mindspeed_adapter.checkpoints.pickles import unpickle
 from mindspeed_adapter.errors import AdapterError, raise_problems
-from mindspeed_adapter.hf import fp8
+from mindspeed_adapter.hf import quantized, stacked
 from mindspeed_adapter.hf.config import ORIGIN_VERSION, read_config
 from mindspeed_adapter.hf.files import MappedFiles, read_json
 from mindspeed_adapter.models.describe import describe
@@ -26,7 +26,9 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "merges.txt"]
-DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I32": "int32", "I64": "int64"}
+FLOATS = ("float32", "float16", "bfloat16")
+TABLES = (".tid2eid",)  # Of whole numbers.
 SHOWN = 8
 
 
@@ -64,8 +66,9 @@ class Source:
             self.family, self.options = read_config(self.config)
         except AdapterError as error:
             raise AdapterError(f"{path}: {error}") from error
-        self.block = fp8.block_size(self.config)
-        self.quantized: set[str] = set()
+        self.block = quantized.block_size(self.config)
+        self.quantized: dict[str, quantized.Quantized] = {}
+        self.prediction_layers = 0
         self.copies: set[str] = set()
         self.files = MappedFiles(_open)
         self.paths: dict[str, Path] = {}
@@ -99,17 +102,21 @@ class Source:
 
         That model may have fewer layers, and a larger vocabulary. Only headers are read.
         """
-        self._index()
+        self.index()
         own = Namespace(**{**vars(args), "vocab_size": self.options["vocab_size"]})
         own.hf_num_layers = self.options["num_layers"]
-        weights = list(self.family.weights(own))
-        whole = list(self.family.weights(describe(self.options)))
-        known = {name for w in (*whole, *weights) for name in (*w.parts, *w.copies, w.tied_to)}
+        modules = stacked.find(self.shapes)
+        weights = stacked.as_stored(self.family.weights(own), modules)
+        whole = stacked.as_stored(self.family.weights(describe(self.options)), modules)
+        known = {name for w in (*whole, *weights) for name in (*w.stored, *w.copies, w.tied_to)}
         self.copies = {name for weight in whole for name in weight.copies}
-        known |= {name + fp8.SUFFIX for name in self.quantized}
+        firsts = (weight for weight in whole if weight.name.endswith(".enorm.weight"))
+        self.prediction_layers = sum(
+            weight.stored.keys() <= self.shapes.keys() for weight in firsts
+        )
         problems = []
         for weight in weights:
-            for name, shape in weight.parts.items():
+            for name, shape in weight.stored.items():
                 present = [each for each in (name, weight.tied_to) if each in self.shapes]
                 if not present:
                     problems.append(f"The tensor {name} is missing from {self.name}.")
@@ -120,8 +127,9 @@ class Source:
             f"{self.paths[name]} has the tensor {name}, and the model of config.json has none."
             for name in self.shapes
             if name not in known and not name.endswith(self.family.ignored)
+            if not name.startswith(self.family.carried)
         ]
-        report(problems)
+        report(list(dict.fromkeys(problems)))
         return weights
 
     def dtype(self, name: str) -> torch.dtype:
@@ -129,7 +137,7 @@ class Source:
 
     def read(self, name: str, bounds: tuple[slice, ...]) -> Tensor:
         """A shard of a Hugging Face tensor. It may be a view of the file."""
-        names = [each for each in (name, self.twins.get(name)) if each in self.paths]
+        names = [each for each in (name, self.twins.get(name)) if each in self.shapes]
         first, *others = (self._read(each, bounds) for each in names)
         if others and not torch.equal(first, others[0]):
             raise AdapterError(
@@ -138,46 +146,47 @@ class Source:
             )
         return first
 
+    def carried(self) -> list[str]:
+        """The tensors of the model's other parts, which are not trained."""
+        return [name for name in self.shapes if name.startswith(self.family.carried)]
+
     def origin(self) -> dict[str, Any]:
         """What checkpoints remember of the source, so that an export can resemble it."""
-        dtypes = {name: x for name, x in self.dtypes.items() if not name.endswith(fp8.SUFFIX)}
+        dtypes = self.dtypes
         usual = Counter(dtypes.values()).most_common(1)
         dtype = usual[0][0] if usual else self.config.get("dtype", self.config.get("torch_dtype"))
         return {
             "version": ORIGIN_VERSION,
             "name": str(self.folder) if Path(self.name).is_dir() else self.name,
             "config": self.config,
-            "dtype": dtype if dtype in DTYPES.values() else None,
+            "dtype": dtype if dtype in FLOATS else None,
             "other_dtypes": {name: each for name, each in dtypes.items() if each != dtype},
             "twins": sorted(twin for name, twin in self.twins.items() if name in self.paths),
+            "stacked": stacked.find(self.shapes),
             "has_copies": not dtypes or not self.copies.isdisjoint(dtypes),
         }
 
     def _check(self, name: str, shape: Shape) -> list[str]:
-        if self.dtypes[name] not in DTYPES.values():
+        if self.dtypes[name] not in FLOATS and not name.endswith(TABLES):
             return [f"The tensor {name} is {self.dtypes[name]}. Use the unquantized model."]
         if self.shapes[name] != shape:
             return [
                 f"The tensor {name} has the shape {list(self.shapes[name])}, and config.json "
                 f"gives {list(shape)}."
             ]
-        if self.block and name in self.quantized:
-            if len(shape) != 2 or name + fp8.SUFFIX not in self.shapes:
-                return [f"The tensor {name} is FP8, and is no matrix with a {name}{fp8.SUFFIX}."]
-            return self._check(name + fp8.SUFFIX, fp8.scales_shape(shape, self.block))
         return []
 
     def _read(self, name: Any, bounds: tuple[slice, ...]) -> Tensor:
-        file = self.files[self.paths[name]]
-        values = self.files.touch(
-            (file[name] if isinstance(file, dict) else file.get_slice(name))[bounds]
-        )
-        if not (self.block and name in self.quantized):
-            return values
-        scales = self._read(name + fp8.SUFFIX, (slice(None), slice(None)))
-        return fp8.dequantise(values, scales, (bounds[0].start, bounds[1].start), self.block)
+        if name in self.quantized:
+            return self.quantized[name].read(self._read_stored, bounds)
+        return self._read_stored(name, bounds)
 
-    def _index(self) -> None:
+    def _read_stored(self, name: str, bounds: tuple[slice, ...]) -> Tensor:
+        file = self.files[self.paths[name]]
+        values = file[name] if isinstance(file, dict) else file.get_slice(name)
+        return self.files.touch(values[bounds])
+
+    def index(self) -> None:
         paths = self.weight_files()
         if not paths:
             raise AdapterError(f"{self.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")
@@ -191,10 +200,29 @@ class Source:
                 else:
                     header = file.get_slice(name)
                     shape, dtype = header.get_shape(), header.get_dtype()
-                if self.block and dtype in fp8.DTYPES:
-                    self.quantized.add(name)
-                    dtype = self.config.get("dtype") or self.config.get("torch_dtype") or "BF16"
                 self.shapes[name], self.dtypes[name] = tuple(shape), DTYPES.get(dtype, dtype)
+        if self.block:
+            self._hide_quantization(self.block)
+
+    def _hide_quantization(self, block: Shape) -> None:
+        """List each quantized weight as the tensor that it stands for."""
+        self.quantized = dict(quantized.find(self.shapes, self.dtypes, block))
+        problems = []
+        for name, each in self.quantized.items():
+            if (found := self.shapes.get(each.scales)) != each.scales_shape:
+                has = f"has the shape {list(found)}" if found else "is missing"
+                problems.append(
+                    f"The tensor {each.values} is quantized, and its {each.scales} {has}. It must "
+                    f"be a matrix, whose factors have the shape {list(each.scales_shape)}."
+                )
+            for stored in (each.values, each.scales):
+                self.shapes.pop(stored, None)
+                self.dtypes.pop(stored, None)
+            self.shapes[name] = each.shape
+            self.dtypes[name] = (
+                self.config.get("dtype") or self.config.get("torch_dtype") or "bfloat16"
+            )
+        report(problems)
 
 
 def _open(path: Path) -> Any:

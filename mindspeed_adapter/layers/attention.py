@@ -8,14 +8,15 @@ from typing import Any
 
 from megatron.core import mpu
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
-from megatron.core.utils import get_pg_size
+from megatron.core.utils import get_pg_size, get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.layers.sharded import Sharded
 from mindspeed_adapter.layers.token_layout import get_cu_seqlens, token_layout
 from mindspeed_adapter.ops.attention import attention
 from mindspeed_adapter.ops.attention_tiles import Options
@@ -44,8 +45,8 @@ class CoreAttention:
         return plain
 
 
-class FlashAttention(MegatronModule):
-    """Stands where Megatron's `DotProductAttention` does, and has no parameters."""
+class FlashAttention(Sharded):
+    """Stands where Megatron's `DotProductAttention` does."""
 
     def __init__(
         self,
@@ -60,7 +61,14 @@ class FlashAttention(MegatronModule):
         k_channels: int | None = None,
         v_channels: int | None = None,
     ) -> None:
-        super().__init__(config)
+        super().__init__(
+            config,
+            pg_collection.tp if pg_collection else get_tensor_model_parallel_group_if_none(None),
+        )
+        heads = config.num_attention_heads // config.tensor_model_parallel_size
+        self.softmax_offset: Tensor | None = None
+        if config.softmax_type == "learnable":
+            self.softmax_offset = self.parameter(config.init_method, heads, is_split=True)
         kind, self.group = comm_type(config, cp_comm_type), None
         degree, overlap = ulysses_degree(config, kind), config.use_cp_send_recv_overlap
         self.cp_comm_type = CommType(
@@ -111,7 +119,10 @@ class FlashAttention(MegatronModule):
         if packed_seq_params is None and attention_mask is None:
             self._check_no_documents_are_lost()
         attend: Callable[..., Tensor]
-        if packed_seq_params is None and self.group is None:
+        sinks = self.softmax_offset
+        if self.config.softmax_type == "off-by-one":
+            sinks = query.new_zeros(query.shape[2])
+        if packed_seq_params is None and self.group is None and sinks is None:
             attend = partial(attention, mask=attention_mask, **asdict(options))
         else:
             layout = self._layout(query, key, attention_mask, packed_seq_params, causal)
@@ -121,6 +132,7 @@ class FlashAttention(MegatronModule):
                 layout=layout,
                 cp_comm_type=self.cp_comm_type,
                 options=options,
+                sinks=sinks,
             )
         # Each tensor-parallel rank has other heads, so it needs other dropout masks. Under
         # sequence parallelism the whole block runs on that generator already.
@@ -162,5 +174,5 @@ class FlashAttention(MegatronModule):
             }
         for need, holds in needs.items():
             if not holds:
-                raise AdapterError(f"Packed sequences and context parallelism need {need}.")
+                raise AdapterError(f"Packed sequences, sinks and context parallelism need {need}.")
         return layout

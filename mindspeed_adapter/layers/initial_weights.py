@@ -70,6 +70,8 @@ def build_and_draw(
 def _other_methods(model: Any) -> dict[Tensor, Method]:
     config, found = model.config, {}
     for name, parameter in model.named_parameters():
+        if method := getattr(parameter, "init_method", None):
+            found[parameter] = method
         for ending in filter(name.endswith, DRAWN):
             found[parameter] = getattr(config, DRAWN[ending])
         if name == "output_layer.weight" and model.share_embeddings_and_output_weights:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
-from mindspeed_adapter.layers.token_layout import get_cu_seqlens, positions_in_documents
+from mindspeed_adapter.layers.token_layout import document_positions
 from mindspeed_adapter.ops.gated_norm import gated_norm
 from mindspeed_adapter.ops.ssd import Scan
 from mindspeed_adapter.parallel.state_passing import context_parallel_conv, context_parallel_scan
@@ -68,7 +68,9 @@ class MambaMixer(mamba_mixer.MambaMixer):
         state = self.ngroups_local_tp * self.d_state
         projected, _ = self.in_proj(hidden_states)
         gate, xBC, dt = projected.split((inner, inner + 2 * state, heads), -1)
-        positions = self._positions(projected, packed_seq_params)
+        positions = document_positions(
+            self.config, projected, packed_seq_params, group, self.training
+        )
 
         xBC = context_parallel_conv(
             xBC, self.conv1d_weight.squeeze(1), self.conv1d_bias, positions, group
@@ -96,21 +98,6 @@ class MambaMixer(mamba_mixer.MambaMixer):
         out, bias = self.out_proj(discarded.checkpoint(self.norm, *inputs))
         discarded.discard_output_and_register_recompute(out)
         return out, bias
-
-    def _positions(self, x: Tensor, params: Any) -> Tensor | None:
-        if params is None:
-            if self.training and self.config.reset_attention_mask:
-                raise AdapterError(
-                    "--reset-attention-mask is set, but the script gave the model no documents. "
-                    "Pass the batch's cu_seqlens as packed_seq_params, as pretrain_mamba.py does."
-                )
-            return None
-        cu_seqlens = get_cu_seqlens(params)
-        if cu_seqlens is None or x.shape[1] != 1 or params.local_cp_size is not None:
-            raise AdapterError(
-                "Mamba needs a packed sequence's cu_seqlens_q, batch 1, and no local_cp_size."
-            )
-        return positions_in_documents(len(x), cu_seqlens, self.pg_collection.cp, x.device)
 
 
 class MambaLayer(mamba_layer.MambaLayer):

@@ -17,7 +17,7 @@ from torch import Tensor
 from mindspeed_adapter.layers.overlapped_linear import column_by_block
 from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
 from mindspeed_adapter.layers.rope import rotate
-from mindspeed_adapter.layers.te.linear import TELinear
+from mindspeed_adapter.layers.te.linear import whole_linear
 from mindspeed_adapter.layers.token_layout import get_cu_seqlens, packed_freqs
 from mindspeed_adapter.patching.swap import swapped
 
@@ -40,6 +40,8 @@ class MLASelfAttention(MultiLatentAttention):
         hidden, q_rank, kv_rank = config.hidden_size, config.q_lora_rank, config.kv_lora_rank
         self.recompute_up_proj |= config.recompute_mla_up_proj
 
+        whole = partial(whole_linear, config, self.tp_group, hidden)
+
         def to_heads(spec: Any, input_size: int, width: int) -> Any:
             return build_module(
                 spec,
@@ -49,12 +51,6 @@ class MLASelfAttention(MultiLatentAttention):
                 init_method=config.init_method,
                 bias=False,
                 tp_group=self.tp_group,
-            )
-
-        def whole(width: int) -> TELinear:
-            options = {"config": config, "init_method": config.init_method, "bias": False}
-            return TELinear(
-                hidden, width, parallel_mode="duplicated", tp_group=self.tp_group, **options
             )
 
         def norm(spec: Any, size: int) -> Any:

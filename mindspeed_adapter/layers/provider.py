@@ -17,9 +17,14 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttentionSub
 from megatron.core.transformer.torch_norm import L2Norm
 
 from mindspeed_adapter.layers.attention import CoreAttention
+from mindspeed_adapter.layers.compressed_attention import CompressedAttention
+from mindspeed_adapter.layers.delta_net import GatedDeltaNet
 from mindspeed_adapter.layers.experts import GroupedExperts
+from mindspeed_adapter.layers.hyper_connections import HyperLayer
 from mindspeed_adapter.layers.mla import MLASelfAttention
 from mindspeed_adapter.layers.norm import Norm
+from mindspeed_adapter.layers.sparse_mla import SparseMLA
+from mindspeed_adapter.models.spellings import index_pattern
 
 
 class SpecProvider(LocalSpecProvider):
@@ -75,12 +80,37 @@ def layer_submodules(
 
 
 def transformer_layer(
-    config: Any, layer_number: int, module: type = TransformerLayer
+    config: Any, layer_number: int | None, module: type = TransformerLayer
 ) -> ModuleSpec:
-    """Attention, then experts or a dense MLP, as `config.moe_layer_freq` says for this layer."""
+    """Attention, then experts or a dense MLP, as the config says for this layer.
+
+    A prediction layer has no number. It has the last layer's MLP.
+    """
     assert config.experimental_attention_variant is None, "Remove --spec, for upstream's variants."
-    pattern, index = config.moe_layer_freq, layer_number - 1
+    pattern, index = config.moe_layer_freq, (layer_number or config.num_layers) - 1
     is_moe = pattern[index] if isinstance(pattern, list) else index % pattern == 0
     attention = (config.qk_layernorm, config.qk_l2_norm, config.multi_latent_attention)
     experts = config.num_moe_experts if is_moe else None
-    return ModuleSpec(module, submodules=layer_submodules(experts, False, *attention))
+    submodules = layer_submodules(experts, False, *attention)
+    kinds, own = config.linear_attention_freq, submodules.self_attention
+    if (
+        layer_number
+        and kinds
+        and (kinds[index] if isinstance(kinds, list) else layer_number % kinds)
+    ):
+        submodules.self_attention = ModuleSpec(GatedDeltaNet)
+        submodules.sharded_state_dict_keys_map["input_layernorm."] = (
+            "self_attention.in_proj.layer_norm_"
+        )
+    elif config.kv_compress:
+        ratio = config.compress_ratios[index] if layer_number else 0
+        submodules.self_attention = ModuleSpec(CompressedAttention, own.params | {"ratio": ratio})
+        is_hashed = bool(layer_number) and index < config.n_hash_layers
+        return ModuleSpec(HyperLayer, {"is_hashed": is_hashed}, submodules)
+    elif config.enable_dsa_indexer:
+        letters = index_pattern(config) if layer_number else ""
+        is_taken = letters[index : index + 1] == "S"
+        own.module = SparseMLA
+        own.params["chooser"] = letters.rindex("F", 0, index) + 1 if is_taken else None
+        own.params["is_shared"] = letters[index + 1 : index + 2] == "S"
+    return ModuleSpec(module, submodules=submodules)

@@ -43,8 +43,8 @@ def route(
     probs = torch.zeros_like(logits).scatter(1, chosen, weights)
     routing_map = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
     # The dispatcher need not find them again, unless something makes other tables of these.
-    # A replayed choice may name an expert twice, which the map counts once.
-    if not options.get("router_replay"):
+    # A replayed or given choice may name an expert twice, which the map counts once.
+    if not options.get("router_replay") and options.get("precomputed_indices") is None:
         vars(routing_map)["top_indices"], vars(probs)["top_values"] = chosen, (chosen, weights)
     return probs, routing_map
 

@@ -32,7 +32,7 @@ def choose_layout(config: Any) -> None:
 def asks_for_slices(config: Any) -> bool:
     is_general = config.attention_mask_type == "general"
     is_asked = is_general or config.context_parallel_algo in CONTIGUOUS_ALGORITHMS
-    return is_asked and config.context_parallel_size > 1
+    return bool(is_asked or config.linear_attention_freq) and config.context_parallel_size > 1
 
 
 def is_contiguous() -> bool:
@@ -95,6 +95,25 @@ def positions_in_documents(
 def _positions_in_documents(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return upload(layout.positions_in_documents(rank), device)
+
+
+def document_positions(
+    config: Any, x: Tensor, params: Any, group: Any, is_training: bool
+) -> Tensor | None:
+    """`positions_in_documents`, checked. None if x [S, B, ...] is not packed."""
+    if params is None:
+        if is_training and config.reset_attention_mask:
+            raise AdapterError(
+                "--reset-attention-mask is set, but the script gave the model no documents. "
+                "Pass the batch's cu_seqlens as packed_seq_params, as the launchers do."
+            )
+        return None
+    cu_seqlens = get_cu_seqlens(params)
+    if cu_seqlens is None or x.shape[1] != 1 or params.local_cp_size is not None:
+        raise AdapterError(
+            "This layer needs a packed sequence's cu_seqlens_q, batch 1, and no local_cp_size."
+        )
+    return positions_in_documents(len(x), cu_seqlens, group, x.device)
 
 
 def shard_batch(batch: dict[str, Any], group: Any) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def _linears(model: Any) -> Iterator[tuple[int, str, Any, str]]:
     """Each one's layer number, its name among local layers, its module, and its suffix there."""
     for layer in model.decoder.layers:
         for name, module in layer.named_modules():
-            if isinstance(module, LINEARS):
+            if isinstance(module, LINEARS) and ".indexer." not in name:  # It stays frozen.
                 yield layer.layer_number, _with_global_expert(name, layer), module, ""
             elif isinstance(module, TEGroupedLinear):
                 for _, suffix in module.experts(slice(None)):

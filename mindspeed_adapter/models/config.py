@@ -14,6 +14,7 @@ from mindspeed_adapter.messages import flag_of
 # model is the same; only its adapters differ.
 Kind = Literal["weights", "tunable", "run", "lora"]
 LATENT_EPSILON = 1e-6  # Of MLA's latent norms in transformers, whatever config.json says.
+INDEXED_RATIO = 4  # DeepSeek-V4's blocks of this size overlap, and an indexer chooses among them.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ def has_dense_mlp(args: Namespace) -> bool:
     return _has_layers(args, "-") and not (args.num_experts and args.moe_layer_freq == 1)
 
 
+_INDEXER: list[tuple[str, int, Kind]] = [
+    ("n_heads", 64, "weights"),
+    ("head_dim", 128, "weights"),
+    ("topk", 2048, "tunable"),
+]
 # fmt: off
 _ALL = [
     Option("spec", None, "tunable", fields="transformer_layer_spec hybrid_stack_spec"),
@@ -68,6 +74,7 @@ _ALL = [
     Option("use_mup", False),
     Option("num_experts", fields="num_moe_experts"),
     Option("multi_latent_attention", False),
+    *(Option(name, False) for name in ("enable_dsa_indexer", "kv_compress", "enable_mhc")),
     Option("is_hybrid_model", False),
     Option("hybrid_layer_pattern", flags="--hybrid-layer-pattern --hybrid-override-pattern",
            fields="hybrid_layer_pattern hybrid_override_pattern mtp_hybrid_override_pattern",
@@ -96,7 +103,8 @@ _ALL = [
         Option("quick_geglu", False, fields="gated_linear_unit activation_func"),
         Option("gelu_tanh", False),
         Option("glu_linear_offset", 0.0),
-        Option("activation_func_clamp_value"),
+        Option("activation_func_clamp_value",
+               flags="--activation-func-clamp-value --swiglu-limit"),
     ),
     *_when(lambda args: _has_layers(args, "*"),
         Option("num_attention_heads", is_required=True),
@@ -123,6 +131,14 @@ _ALL = [
                "rope_scaling_type rope_scaling"),
         Option("no_rope_freq"),
         Option("mrope_section"),
+        Option("linear_attention_freq", flags="--linear-attention-freq --full-attention-interval"),
+    ),
+    *_when(lambda args: args.linear_attention_freq,
+        Option("linear_conv_kernel_dim", 4, flags="--linear-conv-kernel-dim --mamba-d-conv"),
+        Option("linear_key_head_dim", 128),
+        Option("linear_value_head_dim", 128),
+        Option("linear_num_key_heads", 16),
+        Option("linear_num_value_heads", 32),
     ),
     *_when(lambda args: _has_layers(args, "*") and not args.multi_latent_attention,
         Option("group_query_attention", False, fields="num_query_groups"),
@@ -139,28 +155,52 @@ _ALL = [
     ),
     *_when(lambda args: args.multi_latent_attention or args.position_embedding_type == "yarn",
         Option("rotary_scaling_factor", 1.0, "tunable",
-               "--rotary-scaling-factor --rope-scaling-factor"),
+               "--rotary-scaling-factor --rope-scaling-factor --rope-factor"),
         Option("yarn_original_max_position_embeddings", None, "tunable",
                "--yarn-original-max-position-embeddings "
-               "--rope-scaling-original-max-position-embeddings",
+               "--rope-scaling-original-max-position-embeddings --original-seq-len",
                "original_max_position_embeddings", "rope_scaling_original_max_position_embeddings"),
         *(Option(f"yarn_beta_{x}", None, "tunable", f"--yarn-beta-{x} --beta-{x}", f"beta_{x}",
                  f"beta_{x}") for x in ("fast", "slow")),
+        Option("yarn_correction_range_round_to_int", True, "tunable",
+               "--no-yarn-correction-range-round-to-int --yarn-correction-range-round-to-int"),
+    ),
+    *_when(lambda args: not args.kv_compress
+           and (args.multi_latent_attention or args.position_embedding_type == "yarn"),
         Option("mscale", 1.0, "tunable", "--mscale --rope-scaling-mscale",
                older="rope_scaling_mscale"),
         Option("mscale_all_dim", 0.0, "tunable", "--mscale-all-dim --rope-scaling-mscale-all-dim",
                older="rope_scaling_mscale_all_dim"),
-        Option("yarn_correction_range_round_to_int", True, "tunable",
-               "--no-yarn-correction-range-round-to-int --yarn-correction-range-round-to-int"),
     ),
     *_when(lambda args: args.multi_latent_attention,
         Option("q_lora_rank"),
-        Option("kv_lora_rank", 32),
         Option("qk_head_dim", 128, older="qk_nope_head_dim"),
         Option("qk_pos_emb_head_dim", 64, older="qk_rope_head_dim"),
-        Option("v_head_dim", 128),
         Option("rope_type"),
+    ),
+    *_when(lambda args: args.multi_latent_attention and not args.kv_compress,
+        Option("kv_lora_rank", 32),
+        Option("v_head_dim", 128),
         Option("latent_norm_epsilon", LATENT_EPSILON, "tunable"),
+    ),
+    *_when(lambda args: args.enable_dsa_indexer,
+        *(Option(f"dsa_indexer_{x}", size, kind, f"--index-{x} --dsa-indexer-{x}".replace("_", "-"))
+          for x, size, kind in _INDEXER),
+        Option("dsa_indexer_rope_interleaved", False,
+               flags="--apply-rope-no-in-complex --dsa-indexer-rope-interleaved"),
+        Option("index_topk_pattern",
+               flags="--index-topk-pattern --index-topk-freq --dsa-indexer-topk-freq"),
+    ),
+    *_when(lambda args: args.kv_compress,
+        Option("compress_ratios"),
+        Option("compress_rope_theta", 160000.0, "tunable"),
+        Option("sliding_window_size", 128, "tunable"),
+        Option("o_groups", 8),
+        Option("o_lora_rank", 1024),
+        Option("n_hash_layers", 0),
+        Option("hc_mult", 4),
+        Option("hc_sinkhorn_iters", 20, "tunable"),
+        Option("hc_eps", 1e-6, "tunable"),
     ),
     *_when(lambda args: args.num_experts,
         Option("moe_layer_freq", 1, flags="--moe-layer-freq --first-k-dense-replace"),
@@ -208,6 +248,8 @@ ELSEWHERE = """
     embedding_multiplier_scale output_multiplier_scale
 """.split()  # noqa: SIM905
 OPTIONS = {option.name: option for option in (*_ALL, *map(Option, ELSEWHERE))}
+# Each has an entry for every layer.
+BY_LAYER = ("linear_attention_freq", "index_topk_pattern", "compress_ratios")
 DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 
 

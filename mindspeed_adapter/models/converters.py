@@ -47,7 +47,7 @@ def _rope_from_hf(config: Any, is_partial: bool = False) -> dict[str, Any]:
     kind = rope["rope_type"]
     require("The RoPE type", kind, "default", "llama3", "linear", "yarn")
     share = rope.get("partial_rotary_factor", 1.0)
-    if not is_partial or kind == "yarn":
+    if not is_partial:
         require("partial_rotary_factor", share, 1.0)
     return (
         {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from mindspeed_adapter.models.weights import WeightMapping, in_layer, vocabulary
+from mindspeed_adapter.models.weights import WeightMapping, in_layer, runs, vocabulary
 
 Weights = Iterator[WeightMapping]
 Part = Callable[[Namespace], Iterable[WeightMapping]]
@@ -31,13 +31,22 @@ def linear(
 def attention(args: Namespace) -> Weights:
     hidden, head, groups = args.hidden_size, args.kv_channels, args.num_query_groups
     q, kv = args.num_attention_heads * head, groups * head
-    qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+    # Each head's gate follows its query in Hugging Face's tensor.
+    own = dict.fromkeys(("query", "gate") if args.attention_output_gate else ("q_proj",), q)
+    qkv = {f"self_attn.{name}": x for name, x in (own | {"k_proj": kv, "v_proj": kv}).items()}
+    gated = {f"self_attn.{name}.weight": q for name in own if name != "q_proj"}
+    views = runs("self_attn.q_proj.weight", gated, args.num_attention_heads, hidden)
     yield norm("self_attention.linear_qkv.layer_norm_weight", "input_layernorm", hidden)
-    yield from linear("self_attention.linear_qkv", qkv, hidden, args.add_qkv_bias, 0, groups=groups)
+    yield from linear(
+        "self_attention.linear_qkv", qkv, hidden, args.add_qkv_bias, 0, groups=groups, views=views
+    )
     out = {"self_attn.o_proj": hidden}
     yield from linear("self_attention.linear_proj", out, q, args.add_bias_linear, 1)
     for x in "qk" if args.qk_layernorm else "":
         yield norm(f"self_attention.{x}_layernorm.weight", f"self_attn.{x}_norm", head)
+    if args.softmax_type == "learnable":
+        sinks = {"self_attn.sinks": (args.num_attention_heads,)}
+        yield WeightMapping("self_attention.core_attention.softmax_offset", sinks, 0)
 
 
 def glu(
@@ -63,7 +72,9 @@ def experts(args: Namespace, block: str = "mlp", names: tuple = PROJECTIONS) -> 
         yield WeightMapping("mlp.router.expert_bias", bias, is_float32=True)
     for expert in range(count):
         own, hf_name = f"local_experts.{expert}", f"{block}.experts.{expert}"
-        for weight in glu(f"mlp.experts.{own}", hf_name, hidden, width, names=names):
+        for weight in glu(
+            f"mlp.experts.{own}", hf_name, hidden, width, args.add_bias_linear, names
+        ):
             yield replace(weight, stack=(weight.name.replace(own, "experts"), (expert,), (count,)))
     if width := args.moe_shared_expert_intermediate_size:
         yield from glu("mlp.shared_experts", f"{block}.shared_experts", hidden, width, names=names)
@@ -72,10 +83,15 @@ def experts(args: Namespace, block: str = "mlp", names: tuple = PROJECTIONS) -> 
 def weights(
     args: Namespace, attention: Part = attention, mlp: Part = mlp, experts: Part = experts
 ) -> Weights:
-    def layer(number: int) -> list[WeightMapping]:
-        pattern = args.moe_layer_freq
-        has_experts = args.num_experts and (pattern == 1 or pattern[number])
-        return [*attention(args), *(experts if has_experts else mlp)(args)]
+    """A part gets `args.layer`: its layer's index, or None in a prediction layer."""
+
+    def layer(number: int | None) -> list[WeightMapping]:
+        pattern, own = args.moe_layer_freq, Namespace(**vars(args) | {"layer": number})
+        last = args.num_layers - 1
+        has_experts = args.num_experts and (
+            pattern == 1 or pattern[last if number is None else number]
+        )
+        return [*attention(own), *(experts if has_experts else mlp)(own)]
 
     # Hugging Face stores MTP layers after the others, each with a copy of both tables.
     first, hidden = getattr(args, "hf_num_layers", args.num_layers), args.hidden_size
@@ -93,7 +109,7 @@ def weights(
         for weight in (
             *(norm(f"{name}.weight", name, hidden) for name in ("enorm", "hnorm")),
             *linear("eh_proj", {"eh_proj": hidden}, 2 * hidden, False, 0),
-            *(weight.within("transformer_layer") for weight in layer(args.num_layers - 1)),
+            *(weight.within("transformer_layer") for weight in layer(None)),
             norm("final_layernorm.weight", "shared_head.norm", hidden),
         ):
             yield weight.within(f"mtp.layers.{depth}", hf_name)

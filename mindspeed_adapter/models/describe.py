@@ -49,8 +49,12 @@ def describe(arguments: dict[str, Any], fallback: dict[str, Any] | None = None) 
         inner = (args.mamba_expand or 2) * args.hidden_size
         args.mamba_num_heads = args.mamba_num_heads or inner // args.mamba_head_dim
         args.mamba_expand = args.mamba_num_heads * args.mamba_head_dim // args.hidden_size or 1
+    spellings.translate_sparse(args)
     _describe_rope(args)
     _describe_window(args)
+    spellings.translate_delta(args)
+    if args.linear_attention_freq or args.enable_dsa_indexer or args.kv_compress:
+        args.hetereogenous_dist_checkpoint = True
     if args.num_experts:
         _describe_experts(args)
     required = (name for name, each in OPTIONS.items() if each.is_required and each.applies(args))

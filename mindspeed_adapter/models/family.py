@@ -52,6 +52,8 @@ class Family:
     imported_args: Callable[[Namespace], Any] = lambda *_: ()  # What an import must record besides.
     extra_states: tuple[str, ...] = ()  # Modules outside the layers that store an FP8 record.
     ignored: tuple[str, ...] = ()  # Endings of Hugging Face tensors that are not learned.
+    carried: tuple[str, ...] = ()  # Starts of those of other parts, which an export copies.
+    # Such a model has its own entries of config.json under `text_config`.
     remote_class: str | None = None  # The class in `auto_map` that this stands in for.
     aliases: tuple[str, ...] = ()  # MindSpeed-LLM's values of --model-type-hf.
     renamed: tuple[str, ...] = ()  # Values of `model_type` that transformers does not know.
@@ -69,6 +71,9 @@ class Family:
 
     def from_hf(self, config: Any) -> dict[str, Any]:
         """The options of the model that a transformers config describes."""
+        if self.carried:
+            is_tied, config = getattr(config, "tie_word_embeddings", False), config.text_config
+            config.tie_word_embeddings |= is_tied
         found = {n: x.default for n, x in OPTIONS.items() if x.kind in ("weights", "tunable")}
         found |= {"spec": [self.spec, "layer_spec"], **self.fixed}
         found |= {name: getattr(config, entry) for name, entry in self.config_mapping.items()}
@@ -77,11 +82,15 @@ class Family:
         return found
 
     def to_hf(self, args: Namespace) -> dict[str, Any]:
-        entries = {"architectures": [self.architecture], "model_type": self.model_type}
-        entries |= {entry: getattr(args, name) for name, entry in self.config_mapping.items()}
+        entries = {entry: getattr(args, name) for name, entry in self.config_mapping.items()}
         for converter in self.converters:
             entries |= converter.to_hf(args)
-        return entries
+        if self.carried:
+            entries = {
+                "text_config": entries,
+                "tie_word_embeddings": entries["tie_word_embeddings"],
+            }
+        return {"architectures": [self.architecture], "model_type": self.model_type} | entries
 
 
 _REGISTERED: dict[str, Family] = {}

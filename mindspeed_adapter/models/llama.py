@@ -49,6 +49,6 @@ LLAMA = register(
         weights=decoder.weights,
         ignored=(".rotary_emb.inv_freq",),
         aliases=("llama2", "llama3"),
-        mindspeed_specs=("qwen3_spec", "qwen2_moe_spec", "bailing_spec"),
+        mindspeed_specs=("qwen3_spec", "qwen3_next_spec", "qwen2_moe_spec", "bailing_spec"),
     )
 )

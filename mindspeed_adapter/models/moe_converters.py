@@ -24,7 +24,7 @@ def _layers_from_hf(config: Any) -> dict[str, Any]:
     return {
         "moe_layer_freq": layer_pattern(kinds),
         "moe_shared_expert_intermediate_size": shared or None,
-        "mtp_num_layers": config.num_mtp_layers or None,
+        "mtp_num_layers": getattr(config, "num_nextn_predict_layers", 0) or None,
     }
 
 

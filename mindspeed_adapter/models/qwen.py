@@ -27,6 +27,7 @@ FIRST_WINDOW = Converter(
     lambda _: {}, lambda args: {"max_window_layers": [*converters.windowed(args), 1].index(1)}
 )
 DENSE = (*converters.USUAL, converters.LAYER_WINDOWS, SWITCH, FIRST_WINDOW)
+SPARSE = (moe_converters.SOFTMAX, Converter(_layers_from_hf, _layers_to_hf))
 NO_BIAS = converters.only("attention_bias", False)
 
 QWEN2 = LLAMA.derive(
@@ -43,10 +44,6 @@ QWEN3_MOE = QWEN3.derive(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     config_mapping={"num_experts": "num_experts", **moe_converters.SIZES},
-    converters=(
-        *(*converters.USUAL, converters.WINDOW, SWITCH, NO_BIAS),
-        moe_converters.SOFTMAX,
-        Converter(_layers_from_hf, _layers_to_hf),
-    ),
+    converters=(*(*converters.USUAL, converters.WINDOW, SWITCH, NO_BIAS), *SPARSE),
     aliases=("qwen3-moe",),
 )

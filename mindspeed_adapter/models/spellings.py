@@ -1,11 +1,14 @@
 """MindSpeed's spellings as Megatron's, for a launch's arguments and a checkpoint's alike."""
 
 from argparse import Namespace
+from typing import Any
 
 # The options that they lead to are in `config.py`.
 SPELLINGS = """
     use_rope_scaling use_rotary_position_embeddings first_k_dense_replace n_shared_experts
     sliding_window interleave_sliding_window moe_router_topk_limited_devices
+    full_attention_interval dsa_indexer_topk_freq dsa_indexer_skip_topk_offset
+    compress_rope_factor original_seq_len
 """.split()  # noqa: SIM905
 
 
@@ -45,6 +48,40 @@ def translate_rope(args: Namespace) -> None:
 def translate_window(args: Namespace) -> None:
     if args.interleave_sliding_window and not args.window_size:
         args.window_size, args.window_attn_skip_freq = (args.interleave_sliding_window - 1, 0), 2
+
+
+def translate_delta(args: Namespace) -> None:
+    if args.full_attention_interval:  # MindSpeed-LLM's layer has the gate whatever the flags.
+        args.linear_attention_freq, args.attention_output_gate = args.full_attention_interval, True
+        args.linear_conv_kernel_dim = getattr(args, "mamba_d_conv", 4)
+    if isinstance(pattern := args.linear_attention_freq, int) and pattern > 0:
+        pattern = [int((layer + 1) % pattern > 0) for layer in range(args.num_layers or 0)]
+    if isinstance(pattern, list):
+        args.linear_attention_freq = pattern if any(pattern) else None
+
+
+def index_pattern(settings: Any) -> str:
+    """F for each layer that has an indexer, and S for one that takes the last choice."""
+    period = max(settings.dsa_indexer_topk_freq or 1, 1)
+    offset = max(settings.dsa_indexer_skip_topk_offset or 0, 1)
+    kinds = ("FS"[max(n + 1 - offset, 0) % period > 0] for n in range(settings.num_layers or 0))
+    return settings.index_topk_pattern or "".join(kinds)
+
+
+def translate_sparse(args: Namespace) -> None:
+    if args.enable_dsa_indexer:
+        pattern = index_pattern(args)
+        args.index_topk_pattern = None if pattern == "F" * (args.num_layers or 0) else pattern
+    if not args.kv_compress:
+        return
+    # DeepSeek lists the prediction layer's too, which is 0.
+    args.compress_ratios = args.compress_ratios and args.compress_ratios[: args.num_layers]
+    if args.position_embedding_type == "deepseek4":
+        args.position_embedding_type = "rope"
+    if args.compress_rope_factor:
+        args.rotary_scaling_factor, args.rope_factor = args.compress_rope_factor, None
+    if args.original_seq_len:
+        args.yarn_original_max_position_embeddings = args.original_seq_len
 
 
 def shared_size(args: Namespace) -> int:

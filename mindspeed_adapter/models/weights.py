@@ -5,15 +5,39 @@ Megatron's is the full tensor, as a `torch_dist` checkpoint holds it.
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 
 Shape = tuple[int, ...]
 Reader = Callable[[str, tuple[slice, ...]], Tensor]
+
+
+class View(NamedTuple):
+    """Where a part lies that is only some of a Hugging Face tensor."""
+
+    name: str
+    shape: Shape
+    # A view of the tensor, or of one expert's slice, with the part's elements in their order.
+    pick: Callable[[Tensor], Tensor] = lambda x: x
+    expert: int | None = None
+
+
+def runs(name: str, rows: dict[str, int], groups: int, *rest: int) -> dict[str, View]:
+    """The parts of a tensor that has `groups` runs of each of `rows`, which take turns."""
+
+    def view(start: int, stop: int) -> View:
+        own = slice(start // groups, stop // groups)
+        shape = (sum(rows.values()), *rest)
+        return View(name, shape, lambda x: x.unflatten(0, (groups, -1))[:, own])
+
+    ends = list(accumulate(rows.values(), initial=0))
+    return dict(zip(rows, map(view, ends, ends[1:]), strict=True))
 
 
 @dataclass(frozen=True)
@@ -32,6 +56,7 @@ class WeightMapping:
     copies: tuple[str, ...] = ()  # Hugging Face names that repeat it: written, but never read.
     is_float32: bool = False  # Whatever the model's dtype.
     peft_adapts: bool = True
+    views: Mapping[str, View] = field(default_factory=dict)  # Of the parts that are not tensors.
     # `torch_dist` stacks like tensors under one key: the key, the place in it, and its size.
     stack: tuple[str, Shape, Shape] | None = None
 
@@ -48,24 +73,42 @@ class WeightMapping:
         shapes = list(self.parts.values())
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
+    @property
+    def stored(self) -> dict[str, Shape]:
+        """The Hugging Face tensors that hold its parts."""
+        views = (self.views.get(name) or View(name, shape) for name, shape in self.parts.items())
+        return {view.name: view.shape for view in views}
+
+    def renamed(self, rename: Callable[[str], str]) -> "WeightMapping":
+        """With other names on Hugging Face's side."""
+        return replace(
+            self,
+            parts={rename(name): shape for name, shape in self.parts.items()},
+            views={rename(n): x._replace(name=rename(x.name)) for n, x in self.views.items()},
+            tied_to=self.tied_to and rename(self.tied_to),
+            copies=tuple(map(rename, self.copies)),
+        )
+
     def within(self, ours: str, theirs: str | None = None) -> "WeightMapping":
         """The same weight, named from further out."""
         stack = self.stack and (f"{ours}.{self.key}", *self.stack[1:])
-        parts = {f"{theirs}.{name}" if theirs else name: x for name, x in self.parts.items()}
-        return replace(self, name=f"{ours}.{self.name}", parts=parts, stack=stack)
+        weight = self.renamed(lambda name: f"{theirs}.{name}") if theirs else self
+        return replace(weight, name=f"{ours}.{self.name}", stack=stack)
 
     def pieces(self) -> list["WeightMapping"]:
         """What `torch_dist` stores for it: itself, or its sections."""
         if not self.sections:
             return [self]
-        hf_name, pieces = next(iter(self.parts)), []
+        # Each section is a part, or else they all lie in one.
+        is_cut, pieces = len(self.parts) != len(self.sections), []
+        names = [next(iter(self.parts))] * len(self.sections) if is_cut else self.parts
         starts = accumulate(self.partition_sizes, initial=0)
-        for suffix, rows, start in zip(self.sections, self.partition_sizes, starts, strict=False):
+        for suffix, rows, start, name in zip(
+            self.sections, self.partition_sizes, starts, names, strict=False
+        ):
             stack = self.stack and (f"{self.key}.{suffix}", *self.stack[1:])
-            parts = {hf_name: (rows, *self.shape[1:])}
-            pieces.append(
-                WeightMapping(f"{self.name}.{suffix}", parts, first_row=start, stack=stack)
-            )
+            piece = WeightMapping(f"{self.name}.{suffix}", {name: (rows, *self.shape[1:])})
+            pieces.append(replace(piece, first_row=start * is_cut, stack=stack, views=self.views))
         return pieces
 
     def fits(self, shape: Shape) -> bool:
@@ -86,15 +129,48 @@ class WeightMapping:
                 shift = self.first_row + group * count - at
                 if low < high:
                     index = (slice(low + shift, high + shift), *columns)
-                    target[low - start : high - start].copy_(read(name, index))
+                    target[low - start : high - start].copy_(self._read(read, name, index))
                 at += count
         target[max(at - start, 0) :].zero_()
 
+    def _read(self, read: Reader, name: str, index: tuple[slice, ...]) -> Tensor:
+        if (view := self.views.get(name)) is None:
+            return read(name, index)
+        bounds = [slice(0, size) for size in view.shape]
+        if view.expert is None:
+            return view.pick(read(view.name, tuple(bounds))).reshape(self.parts[name])[index]
+        whole = read(view.name, (slice(view.expert, view.expert + 1), *bounds[1:]))[0]
+        return view.pick(whole).reshape(self.parts[name])[index]
+
     def split(self, full: Tensor) -> dict[str, Tensor]:
-        """The Hugging Face tensors in Megatron's, without its padding."""
+        """The parts in Megatron's tensor, without its padding."""
         counts = [shape[0] // self.groups for shape in self.parts.values()]
         pieces = full[: self.shape[0]].unflatten(0, (self.groups, -1)).split(counts, 1)
         return {name: piece.flatten(0, 1) for name, piece in zip(self.parts, pieces, strict=True)}
+
+
+class Joining:
+    """Turns Megatron's tensors into Hugging Face's, one of which may take several to fill."""
+
+    def __init__(self) -> None:
+        self.unfinished: dict[str, tuple[Tensor, int]] = {}
+
+    def add(self, weight: WeightMapping, full: Tensor) -> dict[str, Tensor]:
+        """Returns those that are now whole."""
+        found = {}
+        for name, part in weight.split(full).items():
+            if (view := weight.views.get(name)) is None:
+                found[name] = part
+                continue
+            whole, filled = self.unfinished.pop(view.name, None) or (part.new_empty(view.shape), 0)
+            whole = whole.to(torch.promote_types(whole.dtype, part.dtype))  # LoRA merges in fp32.
+            target = view.pick(whole if view.expert is None else whole[view.expert])
+            target.copy_(part.reshape(target.shape))
+            if (filled := filled + part.numel()) < whole.numel():
+                self.unfinished[view.name] = (whole, filled)
+            else:
+                found[view.name] = whole
+        return found
 
 
 def vocabulary(args: Namespace, hf_name: str) -> Iterator[WeightMapping]:

@@ -26,18 +26,21 @@ def packed_attention(
     dropout: float = 0.0,
     pad_value: bool = True,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`attention` within each document of a packed sequence, with no mask.
 
     query: [T, 1, N, D]. key: [T, 1, G, D]. value: [T, 1, G, Dv]. Returns [T, 1, N, Dv].
-    ends: where each document ends, rising to T.
+    ends: where each document ends, rising to T. A single document may have any batch.
+    sinks: [N], for each head a further score in its softmax, which has no value.
     """
     documents = Spans([range(*pair) for pair in pairwise([0, *ends])])
-    if query.shape[1] != 1 or not all(documents.lengths) or not ends[-1] == len(query) == len(key):
+    is_one = query.shape[1] == 1 or len(ends) == 1
+    if not is_one or not all(documents.lengths) or not ends[-1] == len(query) == len(key):
         raise ValueError("packed attention needs a batch of 1, and ends that rise to its length")
     tiles = Tiles(causal, window, documents, documents)
     inputs = (x.contiguous() for x in (query, key, value))
-    return _Packed.apply(*inputs, tiles, Options(scale, dropout, pad_value, softcap))
+    return _Packed.apply(*inputs, sinks, tiles, Options(scale, dropout, pad_value, softcap))
 
 
 def _backend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
@@ -48,19 +51,36 @@ def _backend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any
 class _Packed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, options: Options
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        tiles: Tiles,
+        options: Options,
     ) -> Tensor:
         ctx.backend = _backend(query, key, value, options)
         out, lse, replay = ctx.backend.forward(query, key, value, tiles, options)
+        if sinks is not None:  # With these two, backward needs nothing else of them.
+            out, lse = out * (lse - sinks).sigmoid()[..., None], lse.logaddexp(sinks.to(lse))
         out = out.to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, lse)
+        ctx.save_for_backward(sinks, query, key, value, out, lse)
         ctx.settings = (tiles, options, replay)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.backend.backward(*ctx.saved_tensors, grad, *ctx.settings), None, None
+        sinks, *saved = ctx.saved_tensors
+        grads = ctx.backend.backward(*saved, grad, *ctx.settings)
+        return *grads, sinks_gradient(sinks, saved[-2], saved[-1], grad), None, None
+
+
+def sinks_gradient(sinks: Tensor | None, out: Tensor, lse: Tensor, grad: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    dots = (at_least_fp32(out) * grad).sum(-1)
+    return -((sinks - lse).exp() * dots).sum((0, 1)).to(sinks.dtype)
 
 
 class TiledAttention:

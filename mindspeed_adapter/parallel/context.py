@@ -45,19 +45,22 @@ def context_parallel_attention(
     options: Options,
     causal: bool = True,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """This rank's rows of the attention within each of the layout's documents.
 
     query: [S / CP, B, N, D]. key, value: [S / CP, B, G, D or Dv]. Several documents need B = 1.
     """
     if group is None or layout.size == 1:
-        return _whole(query, key, value, layout, options, causal, window)
+        return _whole(query, key, value, layout, options, causal, window, sinks)
     ulysses = Ulysses(group, cp_comm_type.degree, layout)
     if cp_comm_type.degree > 1:
         query, key, value = ulysses.split_heads(query, key, value)
+        if sinks is not None:
+            sinks = sinks.chunk(cp_comm_type.degree)[group.rank() % cp_comm_type.degree]
     with _own_random_numbers(group.rank(), query.device) if options.dropout else nullcontext():
         if cp_comm_type.degree == layout.size:
-            out = _whole(query, key, value, layout, options, causal, window)
+            out = _whole(query, key, value, layout, options, causal, window, sinks)
         else:
             ring = (Gather if cp_comm_type.gathers else Ring)(
                 group, cp_comm_type.degree, cp_comm_type.overlap, cp_comm_type.fused_update
@@ -65,7 +68,7 @@ def context_parallel_attention(
             merged = layout.merged(cp_comm_type.degree)
             plan = visible_tiles(merged, ring.rank, causal, window)
             orders = chunk_order(merged, ring.rank, query.device)
-            out = ring_attention(query, key, value, ring, plan, orders, options)
+            out = ring_attention(query, key, value, ring, plan, orders, options, sinks)
     return ulysses.join_heads(out) if cp_comm_type.degree > 1 else out
 
 
@@ -77,11 +80,12 @@ def _whole(
     options: Options,
     causal: bool,
     window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     settings: dict[str, Any] = asdict(options) | {"causal": causal, "window": window}
-    if len(layout.ends) == 1:
+    if len(layout.ends) == 1 and sinks is None:
         return attention(query, key, value, **settings)
-    return packed_attention(query, key, value, ends=layout.ends, **settings)
+    return packed_attention(query, key, value, ends=layout.ends, sinks=sinks, **settings)
 
 
 @contextmanager

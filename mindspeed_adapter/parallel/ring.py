@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_adapter.ops.attention_packed import TiledAttention
+from mindspeed_adapter.ops.attention_packed import TiledAttention, sinks_gradient
 from mindspeed_adapter.ops.attention_tiles import Options, Tiles
 
 Arrival = Callable[[], Tensor]  # Waits for a transfer, and returns what it brought.
@@ -118,12 +118,13 @@ def ring_attention(
     plan: list[list[Tiles]],
     orders: tuple[Tensor, Tensor] | None,
     options: Options,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """query: [S, B, N, D]. key, value: [S, B, G, D or Dv].
 
     plan, orders: see `visible_tiles` and `chunk_order`.
     """
-    return _Travelling.apply(query, key, value, ring, plan, orders or (None, None), options)
+    return _Travelling.apply(query, key, value, sinks, ring, plan, orders or (None, None), options)
 
 
 def _in_order(order: Tensor | None, *tensors: Tensor) -> list[Tensor]:
@@ -145,6 +146,7 @@ class _Travelling(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        sinks: Tensor | None,
         ring: Ring,
         plan: list[list[Tiles]],
         orders: tuple,
@@ -152,6 +154,8 @@ class _Travelling(torch.autograd.Function):
     ) -> Tensor:
         query, key, value = _in_order(orders[0], query, key, value)
         attention = TiledAttention(query, key, value, options, ring.fused_update)
+        if sinks is not None:  # Once, as a first tile that has no values.
+            attention.lse.copy_(sinks)
 
         def visit(source: int, kv: Tensor) -> None:
             for tiles in plan[source]:
@@ -161,7 +165,7 @@ class _Travelling(torch.autograd.Function):
         out, lse = attention.result(query.dtype)
         # The next layer keeps the output too, so it is kept in that layer's order.
         (out,) = _in_order(orders[1], out)
-        ctx.save_for_backward(key, value, query, out, lse)
+        ctx.save_for_backward(sinks, key, value, query, out, lse)
         ctx.settings = (attention, ring, plan, orders)
         return out
 
@@ -169,7 +173,7 @@ class _Travelling(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         attention, ring, plan, orders = ctx.settings
-        key, value, query, out, lse = ctx.saved_tensors
+        sinks, key, value, query, out, lse = ctx.saved_tensors
         out, grad = _in_order(orders[0], out, grad)
         row = (query, out, lse, grad)
         own = _join(key, value)
@@ -186,4 +190,5 @@ class _Travelling(torch.autograd.Function):
             lambda half: add(plan[ring.rank][half::2], own, dkv),
         )
         dk, dv = _split(dkv.add_(others).to(key.dtype), key, value)
-        return *_in_order(orders[1], dq.to(grad.dtype), dk, dv), None, None, None, None
+        grads = _in_order(orders[1], dq.to(grad.dtype), dk, dv)
+        return *grads, sinks_gradient(sinks, out, lse, grad), None, None, None, None

@@ -1,4 +1,4 @@
-"""Mamba over a sequence whose contiguous slices lie on the ranks of a group.
+"""Mamba and delta nets over a sequence whose contiguous slices lie on the ranks of a group.
 
 Only the convolution's halo and the scan's boundary states are sent, whatever the length.
 """
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mindspeed_adapter.ops.causal_conv import causal_conv
+from mindspeed_adapter.ops.delta_rule import delta_rule, transition
 from mindspeed_adapter.ops.ssd import Scan
 from mindspeed_adapter.parallel.round_trip import AsyncStep
 
@@ -47,6 +48,20 @@ def context_parallel_scan(scan: Scan, group: dist.ProcessGroup) -> Tensor:
     for each in earlier[1:]:
         state = torch.addcmul(each[..., :-1], each[..., -1:], state)
     return scan.output(local, state)
+
+
+def context_parallel_delta_rule(
+    q: Tensor, *inputs: Tensor, group: dist.ProcessGroup, **options: Any
+) -> Tensor:
+    """This rank's rows of `delta_rule` over the whole sequence."""
+    if group.size() == 1:
+        return delta_rule(q, *inputs, **options)
+    earlier = Gathering(transition(*inputs, **options), group).wait()[: group.rank()]
+    kept, added = earlier[..., : q.shape[-1]], earlier[..., q.shape[-1] :]
+    state = added[:1].sum(0)  # As above.
+    for at in range(1, len(earlier)):
+        state = kept[at] @ state + added[at]
+    return delta_rule(q, *inputs, state, **options)
 
 
 class Gathering:

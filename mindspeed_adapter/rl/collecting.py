@@ -53,6 +53,11 @@ class Collector:
         """The first groups to finish and pass the filter, the prompts now taken, and figures."""
         args, wanted, taken = self.args, self.args.rollout_batch_size, start
         seed = args.rollout_seed if args.rollout_shuffle else None
+        # For the filter.
+        params = sampling_params(args, is_trained=True)
+        rollout.CONTEXT.set(
+            rollout.Context(args, self.tokenizer, self.rewards, None, params, None, False)
+        )
         kept: list[Group] = []
         pending: set[asyncio.Future[Group]] = set()
         dropped, before = Counter[str](), self.rewards.timeouts
@@ -138,7 +143,8 @@ class Collector:
             sample.rollout_routed_experts = experts
         context.is_trained = False  # A reward may ask the engine too.
         if sample.reward is None and not args.group_rm:
-            sample.reward = await self.rewards.score(sample)
+            is_aborted = sample.status is Sample.Status.ABORTED
+            sample.reward = 0.0 if is_aborted else await self.rewards.score(sample)
         bar.update()
         return sample
 

@@ -17,7 +17,7 @@ NEEDS = {
     "use_wandb": """rollout_wandb_project wandb_group wandb_team wandb_host wandb_mode wandb_dir
         disable_wandb_random_suffix""",
     "use_tensorboard": "tb_project_name tb_experiment_name",
-    "apply_chat_template": "apply_chat_template_kwargs tool_key",
+    "apply_chat_template": "apply_chat_template_kwargs",
     "custom_rm_path": "group_rm",
     "num_experts": "use_rollout_routing_replay",
 }
@@ -57,8 +57,8 @@ def imply_megatron_flags(args: Namespace) -> None:
         args.reward_key = args.reward_key or "score"
     if args.colocate and args.rollout_num_gpus is None:
         args.rollout_num_gpus = args.actor_num_nodes * args.actor_num_gpus_per_node
-    if args.colocate:
-        args.num_gpus_per_node = args.actor_num_gpus_per_node
+    if args.colocate:  # An engine on trainers' devices cannot have more of a node than they do.
+        args.num_gpus_per_node = min(args.num_gpus_per_node, args.actor_num_gpus_per_node)
     for dest in ("offload_train", "offload_rollout"):
         if getattr(args, dest) is None:
             setattr(args, dest, args.colocate or args.offload)
@@ -101,7 +101,7 @@ def check_sizes(args: Namespace) -> Iterator[str]:
         yield f"--rollout-num-gpus must be a multiple of --rollout-num-gpus-per-engine {each}."
     if each > node and each % node:
         yield f"--rollout-num-gpus-per-engine must be a multiple of --num-gpus-per-node {node}."
-    if args.colocate and each < node and node % each:
+    if args.colocate and args.actor_num_gpus_per_node % min(each, node):
         yield "--colocate needs --rollout-num-gpus-per-engine to divide --actor-num-gpus-per-node."
     if args.over_sampling_batch_size < args.rollout_batch_size:
         yield "--over-sampling-batch-size must be at least --rollout-batch-size."
@@ -142,6 +142,12 @@ def conflicts(a: Namespace) -> list[tuple[Any, str]]:
         (
             a.rm_type in LABELLED and not (a.label_key or a.custom_rm_path),
             "--rm-type needs --label-key.",
+        ),
+        (
+            a.colocate
+            and a.rollout_node_label
+            and a.rollout_num_gpus <= a.actor_num_nodes * a.actor_num_gpus_per_node,
+            "Under --colocate the engines are on the trainers' nodes. Remove --rollout-node-label.",
         ),
         (0 in (a.rollout_top_k, a.eval_top_k), "A top-k is at least 1, or -1 for all tokens."),
         (

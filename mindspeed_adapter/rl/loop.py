@@ -36,7 +36,8 @@ MAY_DIFFER = ("mtp_num_layers", "spec")
 
 
 def main() -> None:
-    logging.getLogger("httpx").setLevel(logging.WARNING)  # Or it prints a line for each download.
+    for client in ("httpx", "httpx2"):  # Or the Hub's prints a line for each request.
+        logging.getLogger(client).setLevel(logging.WARNING)
     words, sglang = split_options(sys.argv[1:])
     # The first trainer's log has all that Megatron prints here.
     output = sys.stdout if {"-h", "--help"} & set(words) else io.StringIO()
@@ -122,6 +123,9 @@ class Loop:
                     f"for --save {args.save}. Raise --num-rollout, or pass --finetune."
                 )
             logger.warning(f"--load has done {job.rollouts} rollouts already.")
+            if args.save_hf:  # The launch before may have ended between its save and its export.
+                job.sync(job.rollouts)
+                job.export(exports.folder_of(args, job.rollouts))
             return
         self.report.figures("start", job.rollouts, job.sync(job.rollouts))
         self.check_room(prompts, is_trained=True)

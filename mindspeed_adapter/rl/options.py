@@ -58,8 +58,11 @@ def parse(words: list[str]) -> Namespace:
         if getattr(args, dest) and name in typed:
             problems.append(f"{name} must be 0 in RL. {why}")
         setattr(args, dest, 0.0)
-    if args.save and RAYS_COPY in os.path.abspath(args.save):
-        problems.append("--save is within Ray's copy of --working-dir, which it deletes. Move it.")
+    for dest in ("save", "save_hf", "save_debug_rollout_data"):
+        if (path := getattr(args, dest)) and RAYS_COPY in os.path.abspath(path):
+            problems.append(
+                f"{flag_of(dest)} is in Ray's copy of --working-dir, which it deletes. Move it."
+            )
     raise_problems(problems)
     return args
 

@@ -41,10 +41,15 @@ def read_prompts(args: Namespace, source: str, tokenizer: Any, is_trained: bool)
             rest = dict(row.values)
             given = _pop(rest, row, args.input_key, "--input-key")
             label, metadata = _label(args, row, rest)
+            if args.tool_key and (column := conversations.find_column(rest, args.tool_key)):
+                metadata["tools"] = turns.read_tools(rest[column])
+                if args.custom_generate_function_path and not args.apply_chat_template:
+                    del rest[column]  # The function renders them.
             text = _text(args, row.place, given, rest, tokenizer, unused)
         except ValueError as error:
             raise AdapterError(f"{row.place}: {error}") from error
-        length = len(encode(tokenizer, text)) if isinstance(text, str) else 0
+        plain = text if isinstance(text, str) else "".join(m.get("content") or "" for m in text)
+        length = len(encode(tokenizer, plain))
         if longest and length > longest:
             skipped += 1
         elif room(args.context_length, length) < (cap or 1):

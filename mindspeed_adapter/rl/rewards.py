@@ -92,5 +92,8 @@ def _load(path: str) -> Callable:
 
 
 def _run(path: str, args: Namespace, given: Any) -> Any:
-    reward = _load(path)(args, given)
-    return asyncio.run(reward) if inspect.iscoroutine(reward) else reward
+    try:
+        reward = _load(path)(args, given)
+        return asyncio.run(reward) if inspect.iscoroutine(reward) else reward
+    except TimeoutError as error:  # The pool's own means a score of 0.
+        raise RuntimeError(repr(error)) from error

@@ -30,7 +30,8 @@ ROUTER = {"sglang_router_ip": "127.0.0.1", "sglang_router_port": 0}
 GENERATE = "http://{sglang_router_ip}:{sglang_router_port}/generate".format(**ROUTER)
 # What shapes the distribution, and SGLang's defaults. The trainer follows the first three flags.
 SHAPING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
-SHAPING |= {"frequency_penalty": 0, "presence_penalty": 0}
+SHAPING |= dict.fromkeys(("frequency_penalty", "presence_penalty", "min_new_tokens"), 0)
+CONSTRAINTS = ("logit_bias", "json_schema", "regex", "ebnf", "structural_tag")
 
 
 @dataclass
@@ -88,18 +89,20 @@ async def post(url: str, payload: Any, max_retries: int = 10, headers: Any = Non
         params.get("max_new_tokens", 128),
     )
     params["max_new_tokens"] = left if asked is None else min(asked, left)
-    if params["max_new_tokens"] <= 0:
+    if left <= 0 or params["max_new_tokens"] < 0:  # With 0, a request scores its prompt.
         info = {"finish_reason": {"type": "length"}, "output_token_logprobs": []}
         return {"text": "", "output_ids": [], "meta_info": info}
     if context.seeds:
         params.setdefault("sampling_seed", context.seeds.getrandbits(31))
-    for name, usual in SHAPING.items() if context.is_trained else ():
+    for name, usual in (
+        (SHAPING | dict.fromkeys(CONSTRAINTS)).items() if context.is_trained and asked != 0 else ()
+    ):
         if params.get(name, usual) != context.sampling_params.get(name, usual):
             log_once(
                 f"a request has {name} {params.get(name, usual)}, which the trainer does not "
                 "follow. Mask its tokens, or pass `sampling_params` on as they came."
             )
-    is_routed = context.is_trained and context.args.use_rollout_routing_replay
+    is_routed = context.is_trained and asked != 0 and context.args.use_rollout_routing_replay
     reply = await context.engine.generate(
         body | {"return_routed_experts": True} if is_routed else body
     )
@@ -114,7 +117,7 @@ async def async_rm(args: Namespace, sample: Sample) -> Any:
 
 
 async def batched_async_rm(args: Namespace, samples: list[Sample]) -> list:
-    if args.group_rm:
+    if args.custom_rm_path:
         return await CONTEXT.get().rewards.score_group(samples)
     return await asyncio.gather(*(async_rm(args, sample) for sample in samples))
 

@@ -34,6 +34,12 @@ class Sample:
     reward: Any = None
     remove_sample: bool = False  # It counts in its group's advantages, and is not trained on.
     status: Status = Status.PENDING
+    # Nothing here reads these, and slime's functions do.
+    session_id: str | None = None
+    rollout_id: int | None = None
+    multimodal_inputs: None = None
+    train_metadata: dict[str, Any] | None = None
+    non_generation_time: float = 0.0
 
     @property
     def is_truncated(self) -> bool:
@@ -64,11 +70,18 @@ class Sample:
         """Add a model's turn, or with `trainable=False` a tool's."""
         added = [] if tokens is None else list(map(int, tokens))
         scores = log_probs if trainable else [0.0] * len(added)
-        if scores is not None:
-            self.rollout_log_probs = [*(self.rollout_log_probs or ()), *map(float, scores)]
-        earlier = self.loss_mask or [1] * self.response_length
-        self.loss_mask = earlier + [int(trainable)] * len(added)
-        self.tokens, self.response = self.tokens + added, self.response + (text or "")
+        # In place, since a function may hold on to these lists.
+        if self.loss_mask is None:
+            self.loss_mask = [1] * self.response_length
+        if self.rollout_log_probs is None and not any(self.loss_mask):
+            self.rollout_log_probs = [0.0] * self.response_length
+        if scores is None:  # No score is made up for a token that is trained on.
+            self.rollout_log_probs = None if added else self.rollout_log_probs
+        elif self.rollout_log_probs is not None:
+            self.rollout_log_probs += map(float, scores)
+        self.loss_mask += [int(trainable)] * len(added)
+        self.tokens += added
+        self.response += text or ""
         self.response_length += len(added)
         if update_terminal_info and meta_info and "finish_reason" in meta_info:
             self.status = self.Status(FINISHES[meta_info["finish_reason"]["type"]])

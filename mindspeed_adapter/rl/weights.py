@@ -17,6 +17,7 @@ from mindspeed_adapter import platforms
 from mindspeed_adapter.checkpoints.ranks import gather
 from mindspeed_adapter.hf.source import Source, report
 from mindspeed_adapter.models.describe import describe
+from mindspeed_adapter.models.weights import Joining, WeightMapping
 from mindspeed_adapter.platforms.devices import default_device
 
 
@@ -33,13 +34,15 @@ class Publisher:
         for rank, (stage, shards) in enumerate(everyone):
             for key, bounds, dtype in shards if stage == self.stage else ():
                 self.all_bounds[key].append((rank, bounds, dtype))
-        table = {(w.key, w.index): w for w in self.source.open(describe(vars(args)))}
+        weights = self.source.open(describe(vars(args)))
+        table = {(x.key, x.index): x for weight in weights for x in weight.pieces()}
         held = {key for _, shards in everyone for key, _, _ in shards}
         report(
             [f"The model has no {w.name}. Check --spec." for k, w in table.items() if k not in held]
             + [f"{args.hf_model} has no tensor for {key[0]}." for key in held - table.keys()]
         )
-        self.weights = {key: weight for key, weight in table.items() if key in self.all_bounds}
+        firsts = ((weight, weight.pieces()[0]) for weight in weights)
+        self.weights = [weight for weight, x in firsts if (x.key, x.index) in self.all_bounds]
 
     @property
     def is_sender(self) -> bool:
@@ -47,30 +50,36 @@ class Publisher:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """A collective, once exhausted. Only the sender gets tensors, one at a time."""
+        joining = Joining()
         own = {(key, bounds): shard.data.detach() for key, bounds, shard in self._shards()}
-        for key, weight in self.weights.items():
-            all_bounds = self.all_bounds[key]
+        for weight in self.weights:
+            pieces = [self._gather(piece, own) for piece in weight.pieces()]
             if not self.is_sender:
-                for rank, bounds, _ in all_bounds:
-                    if rank == dist.get_rank():
-                        dist.send(own[key, bounds].contiguous(), self.sender)
-                # Sends that were queued together would time out behind a slow encoder.
-                platforms.current().runtime.synchronize()
                 continue
-            shape = [
-                max(bounds[axis][1] for _, bounds, _ in all_bounds)
-                for axis in range(len(weight.shape))
-            ]
-            whole = torch.empty(shape, dtype=all_bounds[0][2], device=default_device())
-            for rank, bounds, _ in all_bounds:
-                target = whole[tuple(slice(*ends) for ends in bounds)]
-                if (piece := own.get((key, bounds))) is None:
-                    dist.recv(piece := target.new_empty(target.shape), rank)
-                target.copy_(piece)
-            for name, part in weight.split(whole).items():
+            whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            for name, part in joining.add(weight, whole).items():
                 for each in (name, weight.tied_to):
                     if each in self.source.paths:
                         yield each, part.to(self.source.dtype(each))
+
+    def _gather(self, weight: WeightMapping, own: dict) -> Any:
+        """The full tensor, on the sender."""
+        all_bounds = self.all_bounds[key := (weight.key, weight.index)]
+        if not self.is_sender:
+            for rank, bounds, _ in all_bounds:
+                if rank == dist.get_rank():
+                    dist.send(own[key, bounds].contiguous(), self.sender)
+            # Sends that were queued together would time out behind a slow encoder.
+            return platforms.current().runtime.synchronize()
+        axes = range(len(weight.shape))
+        shape = [max(bounds[axis][1] for _, bounds, _ in all_bounds) for axis in axes]
+        whole = torch.empty(shape, dtype=all_bounds[0][2], device=default_device())
+        for rank, bounds, _ in all_bounds:
+            target = whole[tuple(slice(*ends) for ends in bounds)]
+            if (piece := own.get((key, bounds))) is None:
+                dist.recv(piece := target.new_empty(target.shape), rank)
+            target.copy_(piece)
+        return whole
 
     def _shards(self) -> Iterator[tuple[tuple, tuple, Any]]:
         """The key in the table, the box, and the shard, of all that this rank answers for."""

@@ -65,8 +65,5 @@ def check_flash_attention(config: Any) -> Iterator[str]:
                 "Remove --no-use-flash-attn and --attention-backend."
             )
         return
-    remedy = "needs --no-use-flash-attn."
-    if config.softmax_type != "vanilla":
-        yield f"--softmax-type {config.softmax_type} {remedy}"
     if config.window_size and config.window_size[1] != 0:
-        yield f"A --window-size that looks ahead {remedy}"
+        yield "A --window-size that looks ahead needs --no-use-flash-attn."

@@ -113,5 +113,5 @@ def read_before_norms(original: Callable, self: Any) -> None:
     from mindspeed_adapter.layers.prediction import predict_before_final_norms
 
     original()
-    if self.config.mtp_before_final_norm:
+    if self.config.mtp_before_final_norm or self.config.enable_mhc:  # Or they read the streams.
         predict_before_final_norms(self)

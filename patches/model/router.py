@@ -178,6 +178,8 @@ def change_routing(original: Callable, self: Any, padding_mask: Any) -> Any:
     from mindspeed_adapter.layers.router_statistics import route_real_tokens
 
     changed = partial(route, router.topk_routing_with_score_function, self.config)
+    if (hashed := vars(self).pop("hashed", None)) is not None:
+        changed = partial(changed, precomputed_indices=hashed)
     with swapped(router, topk_routing_with_score_function=changed):
         return route_real_tokens(original, self, padding_mask)
 

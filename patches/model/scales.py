@@ -68,6 +68,10 @@ def set_fields(original: Callable, self: Any) -> None:
     if self.gelu_tanh:
         self.activation_func, self.gated_linear_unit = gelu_tanh, True
         self.bias_activation_fusion = False
+    if self.activation_func_clamp_value is not None:
+        self.bias_activation_fusion = False  # Some fusions clamp before the bias, and some never.
+    if self.enable_dsa_indexer or self.kv_compress:
+        self.hetereogenous_dist_checkpoint = True
     if self.query_pre_attn_scalar:
         self.softmax_scale = self.query_pre_attn_scalar**-0.5
     original()

@@ -76,7 +76,6 @@ def check_yarn(args: Namespace) -> Iterator[str]:
     if (args.yarn_beta_fast or 32) < (args.yarn_beta_slow or 1):
         yield "--beta-fast must be at least --beta-slow."
     unread = {
-        "--rotary-percent": args.rotary_percent != 1 and not args.multi_latent_attention,
         "--rotary-interleaved": args.rotary_interleaved,
         "--rotary-seq-len-interpolation-factor": args.rotary_seq_len_interpolation_factor,
         "--no-yarn-correction-range-round-to-int": args.multi_latent_attention
@@ -84,6 +83,15 @@ def check_yarn(args: Namespace) -> Iterator[str]:
     }
     for name in filter(unread.get, unread):
         yield f"Megatron's YaRN cannot follow {name} in this model. Remove the flag."
+
+
+@feature.wrap(
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding:YarnRotaryEmbedding.__init__",
+    "It takes `rotary_percent`, and rotates whole heads all the same.",
+    retire="Megatron's YaRN follows it.",
+)
+def rotate_a_part(original: Callable, kv_channels: int, rotary_percent: float) -> None:
+    original(kv_channels=int(kv_channels * min(rotary_percent, 1)), rotary_percent=1.0)
 
 
 @feature.wrap(

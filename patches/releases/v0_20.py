@@ -103,7 +103,7 @@ def is_never_inference_linear(module: Any) -> bool:
 platform.defaults["muon_tp_mode"] = "blockwise"
 feature.shadows |= {
     "--original-max-position-embeddings": "Under YaRN it has upstream's meaning.",
-    "--use-fused-mhc": "Both are for hyper-connections, which are refused.",
+    "--use-fused-mhc": "Upstream's is for its own hyper-connections, which are refused.",
 }
 feature.flag("--attn-logit-softcapping", ATTENTION_CAP)
 NOT_FOLLOWED = """
@@ -156,8 +156,10 @@ def count_without_a_broadcast(original: Callable, args: Namespace) -> int:
     retire="It takes any layer spec.",
 )
 def predict_with_the_last_layer(original: Callable, config: Any, spec: Any) -> Any:
+    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+
     if choose := getattr(spec, "params", {}).get("choose"):
-        return original(spec=choose(config, config.num_layers))
+        return original(spec=TransformerBlockSubmodules([choose(config, config.num_layers)]))
     return original()
 
 

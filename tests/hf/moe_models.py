@@ -109,20 +109,25 @@ def trained(kind):
     return train(build(kind), kind, LENGTH)
 
 
-def train(model, kind, length):
+def train(model, kind, length, extra_loss=None, write=None):
     folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
 
     # `parity` draws norms' weights around 1. Where a norm adds 1 itself, each would double.
-    offsets = [x for name, x in model.named_parameters() if "norm" in name and not x.any()]
+    weights = (x for name, x in model.named_parameters() if "norm" in name and "weight" in name)
+    offsets = [x for x in weights if not x.any()]
 
     def centre(model):
         for weight in offsets:
             weight.data -= 1
+        for name, weight in model.named_parameters():
+            # Residual streams that are nearly equal would leave their weights no gradient.
+            if name.endswith("_hc.base"):
+                weight.data *= 20
 
     def save_first(batch):
         if not any(folder.iterdir()):
-            save(model, kind, folder)
-        return 0
+            write(model, folder) if write else save(model, kind, folder)
+        return extra_loss(batch) if extra_loss else 0
 
     expected = parity.reference(model, to_megatron, FROZEN_BIAS, length, save_first, adjust=centre)
     return folder, dataclasses.replace(expected, is_loaded=True)

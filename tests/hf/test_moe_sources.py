@@ -91,7 +91,7 @@ def test_fp8_is_dequantised_slice_by_slice(kimi, tmp_path):
     flags = words(RUN, "--hf-model", kimi, NO_TEXT, BOTH)
     outcome = run_ranks(2, train_on, TEXT, flags)
     assert_close(outcome.results[0], their_losses(tmp_path / "out", TEXT))
-    assert "FP8 tensors are dequantised" in outcome.log
+    assert "quantized tensors are widened" in outcome.log
     assert "auto_map is not run" in outcome.log
 
 

@@ -32,6 +32,26 @@ DEEPSEEK = f"""
     {deepseek.SPEC} {deepseek.FLAGS} {deepseek.YARN_FLAGS} {deepseek.EXPERT_FLAGS} --num-layers 2
 """
 MAMBA = f"{mamba.FLAGS} --mamba-num-groups 2 --num-layers 2"
+DELTA = """
+    --full-attention-interval 2 --linear-num-key-heads 2 --linear-num-value-heads 4 --qk-layernorm
+    --linear-key-head-dim 8 --linear-value-head-dim 8 --linear-chunk-size 4 --apply-layernorm-1p
+"""
+OSS = """
+    --num-layers 2 --num-experts 4 --moe-router-topk 4 --quick-geglu --glu-linear-offset 1
+    --swiglu-limit 7 --softmax-type learnable --window-size 5,0 --window-attn-skip-freq 2
+    --position-embedding-type rope --normalization RMSNorm --moe-token-dispatcher-type alltoall
+"""
+# At the widths of the NPU's kernels.
+SPARSE = """
+    --enable-dsa-indexer --index-topk 6 --index-n-heads 16 --q-lora-rank 16 --kv-lora-rank 512
+    --qk-pos-emb-head-dim 64
+"""
+V4 = """
+    --kv-compress --enable-mhc --enable-dsa-indexer --compress-ratios 3 4 --index-topk 99
+    --index-n-heads 4 --q-lora-rank 16 --qk-head-dim 16 --o-groups 2 --o-lora-rank 8 --hc-mult 2
+    --sliding-window-size 5 --n-hash-layers 1 --first-k-dense-replace -1 --swiglu-limit 10
+    --position-embedding-type deepseek4 --rope-factor 2 --original-seq-len 8
+"""
 
 TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
 EP2 = "--expert-model-parallel-size 2"
@@ -89,6 +109,10 @@ JOBS = {
         2, f"{DEEPSEEK} --bf16 {EP2} {CP2} {GROUPED} --moe-alltoall-overlap-comm --mtp-num-layers 1"
     ),
     "DeepSeek, TP": Job(2, f"{DEEPSEEK} {FP16} {TP2} {GROUPED} --moe-permute-fusion {CHEAP}"),
+    "Qwen3.5": Job(2, f"{LLAMA} {DELTA} --bf16 {CP2} {PACKED}"),
+    "GPT-OSS": Job(2, f"{OSS} --bf16 {CP2} {PACKED} {GROUPED}"),
+    "DeepSeek-V3.2": Job(2, f"{DEEPSEEK} {SPARSE} --bf16 {TP2} {GROUPED} {PACKED}"),
+    "DeepSeek-V4": Job(2, f"{DEEPSEEK} {V4} --bf16 {EP2} {CP2} {GROUPED} --mtp-num-layers 1"),
     "Mamba": Job(2, f"{MAMBA} --bf16 {CP2} {PACKED}"),
     "Mamba, hybrid": Job(2, f"{MAMBA} {FP16} {TP2} --num-layers 3 --hybrid-layer-pattern M*-"),
 }

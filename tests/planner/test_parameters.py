@@ -41,6 +41,9 @@ GLM_355B = {
     "attention_bias": True,
     "use_qk_norm": True,
 }
+# transformers' defaults are a published model's sizes. Each rank gets one expert.
+RECENT = {"qwen3_next": 512, "qwen3_5_moe_text": 256, "gpt_oss": 128, "deepseek_v32": 256}
+RECENT |= {"glm_moe_dsa": 256, "deepseek_v4": 256}
 
 
 def on_meta(folder, entries):
@@ -68,6 +71,13 @@ def on_meta(folder, entries):
             f"{TP(16)} {PP} 2 {EP} 80 --expert-tensor-parallel-size 1 --moe-grouped-gemm",
             id="glm-4.5",
             marks=pytest.mark.slow,
+        ),
+        pytest.param({"model_type": "qwen3_5_text"}, 4, TP(4), id="qwen3.5"),
+        *(
+            pytest.param(
+                {"model_type": name}, count, f"{EP} {count}", id=name, marks=pytest.mark.slow
+            )
+            for name, count in RECENT.items()
         ),
     ],
 )

@@ -72,7 +72,7 @@ def test_sampling_placement_and_sync_flags_arrive(model, tmp_path):
 
 def test_a_finished_run_is_no_start_for_another(capsys):
     def run(save):
-        args = Namespace(load="done", save=save, num_rollout=2)
+        args = Namespace(load="done", save=save, num_rollout=2, save_hf=None)
         loop.Loop(args, Namespace(rollouts=2), None, None).run([], {})
 
     run("./done")

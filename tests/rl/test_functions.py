@@ -29,6 +29,7 @@ async def with_a_tool(args, sample, sampling_params, evaluation=False):
     tokenizer = GenerateState(args).tokenizer
     url = f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate"
     sample.tokens = tokenizer(sample.prompt, add_special_tokens=False)["input_ids"]
+    mask = sample.loss_mask = []
     for turn in range(3):
         params = sampling_params | {"max_new_tokens": 2, "ignore_eos": True}
         body = {"input_ids": sample.tokens, "sampling_params": params, "return_logprob": True}
@@ -38,7 +39,7 @@ async def with_a_tool(args, sample, sampling_params, evaluation=False):
         if turn < 2:
             answer = tokenizer.encode(f"<user> {len(sample.tokens) % 10} <assistant>")
             sample.append_response_tokens(args, tokens=answer, trainable=False)
-    sample.metadata["evaluation"] = evaluation
+    sample.loss_mask, sample.metadata["evaluation"] = mask, evaluation
     return sample
 
 
@@ -118,6 +119,14 @@ async def by_index(args, sample):
     return sample.index % 2 * (sample.label % 2)
 
 
+def knows_the_tokenizer(args, samples):
+    return GenerateState(args).tokenizer.encode(samples[0].prompt)[1] > 6
+
+
+def times_out(args, sample):
+    raise TimeoutError("its own")
+
+
 async def nothing(args, sample):
     return 0.1
 
@@ -135,6 +144,12 @@ def test_dropped_groups_are_replaced_from_further_prompts(collect):
     with pytest.raises(AdapterError, match=r"dropped \{'zero_std': 200\} groups, and kept 0"):
         collect(reward="nothing", dynamic_sampling_filter_path=FILTER)
     assert not any(x.advantage for x in collect(reward="nothing", n_samples_per_prompt=3)[3])
+
+
+def test_a_filter_has_the_tokenizer_and_a_rewards_own_time_out_is_no_score(collect):
+    assert collect(dynamic_sampling_filter_path=f"{__name__}.knows_the_tokenizer")[1] == 4
+    with pytest.raises(AdapterError, match="its own"):
+        collect(reward="times_out")
 
 
 def test_over_sampling_does_not_wait_for_the_slowest(collect):
@@ -187,7 +202,7 @@ async def changed(args, sample, sampling_params):
         ({"reward": float("nan")}, "must be finite"),
         ({"reward": {"score": 1}}, r"has \['score'\]. Name one with --reward-key"),
         ({"label": None}, r"by_index failed: TypeError.* in line \d+ of .*test_functions.py"),
-        ({"status": Sample.Status.ABORTED}, "dropped .'aborted'"),
+        ({"status": Sample.Status.ABORTED, "label": None}, "dropped .'aborted'"),
     ],
 )
 def test_a_wrong_sample_is_not_trained_on(collect, changes, message):

@@ -1,6 +1,7 @@
 """Killed engines and killed jobs: no sample is trained twice, and no stale weights are served."""
 
 import os
+import shutil
 import signal
 
 import psutil
@@ -71,4 +72,6 @@ def test_an_engine_is_killed_in_a_rollout_and_the_job_in_a_sync(
     assert not any((tmp_path / "local").iterdir())
     if engine == "embedded":  # Its sampling is seeded.
         train_rl([*common, "--save-hf", "whole"])
+        shutil.rmtree("hf")  # As if it had been killed in its last sync.
+        assert not logged(train_rl(flags))
         assert_same_bits(*(load_file(f"{name}/model.safetensors") for name in ("hf", "whole")))

@@ -73,15 +73,22 @@ def reference(model, to_megatron, flags, length, extra_loss=None, after_step=Non
     stored = model.state_dict()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
     for buffer in buffers.values():
-        torch.nn.init.normal_(buffer, std=0.05)
+        if buffer.is_floating_point():
+            torch.nn.init.normal_(buffer, std=0.05)
+        else:  # Each token's experts.
+            scores = torch.rand(len(buffer), model.config.num_local_experts)
+            buffer.copy_(scores.topk(buffer.shape[1]).indices)
 
     def snapshot(read):
         tensors = {name: read(p) for name, p in parameters.items()} | buffers
         return to_megatron({name: x.detach().clone() for name, x in tensors.items()})
 
+    is_decayed = {
+        p: p.dim() > 1 and not name.endswith("_proj_bias") for name, p in parameters.items()
+    }
     groups = [
-        {"params": [p for p in parameters.values() if p.dim() > 1], "weight_decay": DECAY},
-        {"params": [p for p in parameters.values() if p.dim() == 1], "weight_decay": 0},
+        {"params": [p for p, x in is_decayed.items() if x], "weight_decay": DECAY},
+        {"params": [p for p, x in is_decayed.items() if not x], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=LR, betas=BETAS, eps=EPS, foreach=False)
     samples = make_samples(model.config.vocab_size, length)
@@ -188,7 +195,7 @@ def train_and_compare(expected, flags, prepare=None):
         )
         wanted = batches[:, mpu.get_data_parallel_rank()]
         size, rank = mpu.get_context_parallel_world_size(), mpu.get_context_parallel_rank()
-        if get_args().hybrid_layer_pattern:
+        if get_args().hybrid_layer_pattern or get_args().linear_attention_freq:
             wanted = wanted.chunk(size, -1)[rank]
         elif wanted.shape[-1] > losses[0].shape[-1]:
             chunks = wanted.chunk(2 * size, -1)

@@ -216,3 +216,9 @@ class TELayerNormColumnParallelLinear(Linear):
                 normed, group=self.tp_group
             )
         return (out, bias, normed) if self.te_return_bias else ((out, normed), None)
+
+
+def whole_linear(config: Any, group: Any, inputs: int, outputs: int) -> TELinear:
+    """Every tensor-parallel rank holds it."""
+    options = {"config": config, "init_method": config.init_method, "bias": False}
+    return TELinear(inputs, outputs, parallel_mode="duplicated", tp_group=group, **options)

@@ -18,7 +18,7 @@ Options = dict[str, list[str]]  # Without their dashes.
 
 # The launcher sets these, from the flag named.
 MANAGED = {
-    **dict.fromkeys(("model-path", "model", "weight-version"), "--hf-checkpoint"),
+    **dict.fromkeys(("model-path", "model", "load-format", "weight-version"), "--hf-checkpoint"),
     **dict.fromkeys(("tp-size", "tensor-parallel-size"), "--rollout-num-gpus-per-engine"),
     **dict.fromkeys(
         ("host", "port", "nnodes", "node-rank", "dist-init-addr", "base-gpu-id"), "Ray's placement"
