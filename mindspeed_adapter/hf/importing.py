@@ -37,7 +37,7 @@ from mindspeed_adapter.models.weights import WeightMapping
 EXTRAS = "huggingface"  # The source's config and tokenizer, for an export when it is gone.
 STAMP = "converted_from.json"
 STAMP_VERSION = 1
-LINEARS = ("linear_", "eh_proj", "in_proj", "out_proj")
+LINEARS = ("linear_", "eh_proj", "e_proj", "h_proj", "in_proj", "out_proj")
 # What Megatron compares with a run's arguments, or takes from a checkpoint, beside the model.
 RUN_ARGUMENTS = {
     "add_position_embedding": True,

@@ -33,7 +33,7 @@ class Mixer(Sharded):
         self.scale = self.parameter(torch.nn.init.ones_, kinds)
 
     def forward(self, streams: Tensor) -> tuple[Tensor, ...]:
-        """Their weighted sum [S, B, H]. Around a sublayer, also the weights for `_write`."""
+        """Their weighted sum [S, B, H] and, around a sublayer, the weights for `_write`."""
         return _recomputed(_read, self.config, streams, self.fn, self.base, self.scale)
 
 
@@ -45,7 +45,7 @@ def _read(config: Any, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor)
     reads, *others = (x * factor + bias for x, factor, bias in parts)
     summed = ((reads.sigmoid() + eps)[..., None] * wide.unflatten(2, (count, -1))).sum(2)
     if not others:
-        return (summed.to(streams.dtype),)
+        return (summed,)
     mix = others[1].unflatten(2, (count, count)).softmax(-1) + eps
     for dim in [-2, *[-1, -2] * (config.hc_sinkhorn_iters - 1)]:  # To a doubly stochastic matrix.
         mix = mix / (mix.sum(dim, keepdim=True) + eps)
@@ -113,7 +113,9 @@ class HyperHead(Norm):
         self.hc_head = Mixer(config, group, config.hc_mult, 1)
 
     def forward(self, x: Tensor, residual: None = None) -> Tensor:  # type: ignore[override]
-        return normalize(self.config, self.weight, self.bias, self.eps, *self.hc_head(x))
+        # In fp32: the norm undoes most of what the streams' weights do, and bf16 loses the rest.
+        merged = normalize(self.config, self.weight.float(), self.bias, self.eps, *self.hc_head(x))
+        return merged.to(x.dtype)
 
 
 def connect_streams(model: Any, vocabulary: int) -> None:

@@ -1,5 +1,6 @@
 """The indexer, which chooses each query's keys and learns from the attention that they get."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,10 @@ from mindspeed_adapter.ops.indexer import choose_keys, indexer_loss
 
 def log_loss(config: Any, loss: Tensor, layer_number: int, group: Any) -> None:
     layers = config.num_layers + (config.mtp_num_layers or 0)
-    DSAIndexerLossLoggingHelper.save_loss_to_tracker(loss, layer_number, layers, group)
+    save = DSAIndexerLossLoggingHelper.save_loss_to_tracker
+    has_raw = "raw_loss" in inspect.signature(save).parameters
+    raw = {"raw_loss": loss / config.dsa_indexer_loss_coeff} if has_raw else {}
+    save(loss, layer_number, layers, group, **raw)
 
 
 class Indexer(MegatronModule):

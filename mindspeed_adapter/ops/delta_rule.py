@@ -93,7 +93,8 @@ def _prepare(k: Tensor, v: Tensor, g: Tensor, beta: Tensor, chunk: int, starts: 
     # the weak decays that follow a strong one.
     decays, since_start = _exp((g * below).cumsum(-2) + above), _exp(g.cumsum(-2))
     mixing = _Inverse.apply((k @ k.mT * below) * beta * decays) * beta.mT
-    written, erased = mixing @ v, (mixing * since_start.mT) @ k
+    # Expanded by hand, since torch_npu's backward of a product does not sum over a broadcast.
+    written, erased = mixing @ v, (mixing * since_start.mT) @ k.expand(*v.shape[:-1], -1)
     leaving = (k * decays[..., -1, :, None]).mT
     identity = _identity(k.shape[-1], k.dtype, k.device)
     kept = since_start[..., -1:, :] * identity - leaving @ erased
@@ -108,9 +109,8 @@ def _output(q: Tensor, initial: Tensor | None, k: Tensor, v: Tensor, *rest: Any)
     first = torch.zeros_like(added[0]) if initial is None else initial.flatten(0, 1)
     states = _States.apply(chunks.kept, added, first)[:-1].unflatten(1, chunks.written.shape[1:4])
     writes = chunks.written - chunks.erased @ states
-    y = (queries * chunks.since_start) @ states + (
-        queries @ chunks.keys.mT * chunks.decays
-    ) @ writes
+    scores = queries @ chunks.keys.mT * chunks.decays
+    y = (queries * chunks.since_start) @ states + scores @ writes
     return y.movedim(-2, 1).flatten(0, 1).flatten(2, 3)[: len(q)].to(v.dtype)
 
 

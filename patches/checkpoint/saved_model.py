@@ -63,9 +63,9 @@ def take_model_options(original: Callable, args: Any) -> Any:
             saved_model.take(args, saved)
         if args.hf_model or args.enable_hf2mg_convert:
             flags.adopt_model(args, needs_weights=not refusals(args))
-    for name in ("typed_flags", "given_options"):
-        vars(args).pop(name, None)
+    vars(args).pop("given_options", None)
     args = original()
+    vars(args).pop("typed_flags", None)
     if resumed:
         saved_model.compare(args, resumed, resumes=not args.finetune)
     if args.mg_save_dir:

@@ -29,6 +29,11 @@ SIZES = """
     --vocab-size 512
 """
 ROPE = f"{SIZES} --position-embedding-type rope --rotary-base 50"
+INDEXED = """
+    --multi-latent-attention --q-lora-rank 6 --qk-head-dim 6 --qk-pos-emb-head-dim 4 --qk-layernorm
+    --enable-dsa-indexer --index-topk 3 --index-n-heads 5 --index-head-dim 8 --num-experts 4
+    --disable-bias-linear --swiglu --attention-dropout 0
+"""
 # Some options exclude each other, so it takes several models. Each has its run's flags.
 MODELS = {
     "dense": (
@@ -68,6 +73,21 @@ MODELS = {
         --moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-topk-scaling-factor 2.5
         --mtp-num-layers 2 --mtp-use-repeated-layer --mtp-before-final-norm --qk-layernorm
         --latent-norm-epsilon 0.01""",
+        "",
+    ),
+    "delta": (
+        f"""{ROPE} --linear-attention-freq 2 --linear-conv-kernel-dim 3 --linear-key-head-dim 6
+        --linear-value-head-dim 4 --linear-num-key-heads 2 --linear-num-value-heads 4""",
+        "",
+    ),
+    "sparse": (
+        f"""{ROPE} {INDEXED} --index-topk-pattern FS --apply-rope-no-in-complex""",
+        "--indexer-loss-coeff 0.5",
+    ),
+    "compressed": (
+        f"""{ROPE} {INDEXED} --kv-compress --enable-mhc --compress-ratios 4 3 --o-groups 2
+        --o-lora-rank 6 --compress-rope-theta 70 --sliding-window-size 3 --n-hash-layers 1
+        --hc-mult 2 --hc-sinkhorn-iters 3 --hc-eps 0.01""",
         "",
     ),
     "caps": (

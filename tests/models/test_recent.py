@@ -144,7 +144,6 @@ def test_vision_weights_and_stacked_experts_come_back_unchanged(tmp_path):
     wanted = tensors(source)
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in wanted
     assert command("import-hf", source, imported) == 0
-    source.rename(tmp_path / "gone")
     flags = ("--use-checkpoint-args --load", imported, NO_TEXT, BOTH, saving(saved))
     with torch.no_grad():
         logits = model.float()(TEXT[:, :-1]).logits
@@ -154,6 +153,9 @@ def test_vision_weights_and_stacked_experts_come_back_unchanged(tmp_path):
     models.assert_identical(tensors(out), wanted)
     assert (out / "preprocessor_config.json").exists()
     AutoModelForImageTextToText.from_pretrained(out)
+    source.rename(tmp_path / "gone")
+    assert command("export-hf", imported, tmp_path / "again") == 0
+    models.assert_identical(tensors(tmp_path / "again"), wanted)
 
 
 def fp4(*shape):
@@ -188,7 +190,7 @@ def test_fp4_experts_are_read(kind, tmp_path):
     ours = models.our_losses(2, "--hf-model", source, NO_TEXT, layout, tokens=TEXT)
     out = tmp_path / "out"
     assert command("export-hf", tmp_path / "ckpt", out) == 0
-    models.assert_identical(tensors(out), {name: x.contiguous() for name, x in wanted.items()})
+    torch.testing.assert_close(tensors(out), wanted, atol=0, rtol=0)
     models.assert_close(ours, models.their_losses(out, TEXT))
 
 
@@ -198,7 +200,9 @@ LENGTHS = (13, 2, 23, 7, 18)
 def packed_and_apart(flags):
     """On each rank: a pack's log-probabilities, the worst gradient, and the weights to send."""
     trainer = Trainer(args := options.parse(flags))
-    samples = [Trajectory(TEXT[n % 4, :x].tolist(), 1, [], n - 1.5) for n, x in enumerate(LENGTHS)]
+    samples = [
+        Trajectory(TEXT[n % 4, :x].tolist(), 1, None, n - 1.5) for n, x in enumerate(LENGTHS)
+    ]
     old, gradients = trainer.log_probabilities([samples]), []
     for packs in ([samples], [[sample] for sample in samples]):
         trainer.model[0].zero_grad_buffer()

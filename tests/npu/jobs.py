@@ -41,10 +41,10 @@ OSS = """
     --swiglu-limit 7 --softmax-type learnable --window-size 5,0 --window-attn-skip-freq 2
     --position-embedding-type rope --normalization RMSNorm --moe-token-dispatcher-type alltoall
 """
-# At the widths of the NPU's kernels.
+# At the widths of the NPU's kernels. Adam would turn a new indexer's rounding into other choices.
 SPARSE = """
     --enable-dsa-indexer --index-topk 6 --index-n-heads 16 --q-lora-rank 16 --kv-lora-rank 512
-    --qk-pos-emb-head-dim 64
+    --qk-pos-emb-head-dim 64 --indexer-loss-coeff 0
 """
 V4 = """
     --kv-compress --enable-mhc --enable-dsa-indexer --compress-ratios 3 4 --index-topk 99
@@ -192,6 +192,8 @@ def assert_same_figures(log, other, loss_bound):
     found, wanted = figures(log), figures(other)
     assert found.keys() == wanted.keys() and len(wanted) >= 4
     for (iteration, name), value in wanted.items():
+        if "indexer" in name:  # A difference of nearly equal logs. Its gradients are compared.
+            continue
         bound = NORM_BOUND if name == "grad norm" else loss_bound
         assert found[iteration, name] == pytest.approx(value, rel=bound), (found, wanted)
 
