@@ -1,5 +1,6 @@
 """The logger, and the wording that messages share. It loads neither torch nor Megatron."""
 
+import difflib
 import functools
 import logging
 import os
@@ -27,6 +28,14 @@ def nearest_multiples(value: int, step: int) -> str:
     """What to suggest in place of a size that `step` does not divide."""
     below = value - value % step
     return f"{below} or {below + step}" if below else str(step)
+
+
+def nearest_path(name: str) -> str:
+    """A question about the file or folder that a mistyped path may stand for, if there is one."""
+    folder, last = os.path.split(os.path.normpath(name))
+    names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+    near = difflib.get_close_matches(last, names, n=1, cutoff=0.75)
+    return "".join(f" Did you mean {os.path.join(folder, each)}?" for each in near)
 
 
 class _Printer(logging.Handler):

@@ -40,18 +40,14 @@ OF_MINDSPEED = {
     "same layers are recomputed during backward.": "--recompute-in-advance --recompute-in-bubble",
     "Tensor parallelism has one dimension. Use --tensor-model-parallel-size with "
     "--sequence-parallel.": "--tp-2d --tp-x --tp-y",
-    "There is no training on preference pairs. The nearest is --stage sft on the chosen "
-    "answers.": "--is-pairwise-dataset --dpo-loss-type",
     "There is no LU-LoRA. The nearest is plain LoRA, with --lora-target-modules.": """
         --lu-lora-final-layer-index --lu-lora-lr --lu-lora-lr-ratio""",
     "There is no quantised training. Use --bf16.": "--qat-scheme",
     "There is no repair of a running job. Use --async-save with a short --save-interval, and "
     "resume.": "--enable-high-availability --enable-hbmfault-repair",
     "The adapter runs on PyTorch. Remove the flag.": "--ai-framework",
-    "Training generates no text. Generate from the model that `mindspeed-adapter export-hf` "
-    "writes.": "--max-new-tokens",
-    "Training exports nothing. Run `mindspeed-adapter export-hf` on the checkpoint instead.": """
-        --enable-mg2hf-convert --only-convert-last-checkpoint --hf-save-dir --hf-cfg-dir""",
+    "Training generates no text. Run `mindspeed-adapter generate` on the "
+    "checkpoint.": "--max-new-tokens",
     "Samples are padded on the right, where causal attention needs no mask. Only `right` is "
     "accepted.": "--tokenizer-padding-side:right",
 }
@@ -174,7 +170,8 @@ IN_RL = {
         --check-weight-hash-across-dp-replicas-interval --perform-rl-step --is-instruction-dataset
         --reset-attention-mask --reset-position-ids --neat-pack --fix-sub-seq-length:-1
         --prompt-type --map-keys --max-samples --manual-gc --empty-unused-memory-level
-        --save-wgrads-interval --save-dgrads-interval""",
+        --save-wgrads-interval --save-dgrads-interval --num-train-epochs --enable-mg2hf-convert
+        --peak-tflops""",
     "The indexer is frozen. Remove it.": "--indexer-loss-coeff=dsa_indexer_loss_coeff",
     "Name the run with --wandb-group, --wandb-team and --wandb-dir.": """
         --wandb-exp-name --wandb-entity --wandb-save-dir""",

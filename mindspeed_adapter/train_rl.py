@@ -13,4 +13,4 @@ if __name__ == "__main__":
         sys.exit("mindspeed_adapter: error: RL needs `pip install 'mindspeed-adapter[rl]'`.")
     # `ray job stop` sends this, and the engines and their folders must go too.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    launch("mindspeed_adapter.rl.loop:main")
+    launch("mindspeed_adapter.rl.loop:main", has_own_help=True)

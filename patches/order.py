@@ -40,7 +40,7 @@ WRAPPERS = {
 }
 # Each may read what an earlier one has written.
 TRANSLATORS = """
-    launch_local_layers
+    launch_local_layers fill_in_defaults
     tune_environment make_hccl_deterministic outlast_hccl evaluate_only_at_the_end
     resolve_mindspeed_spec
     translate_tokenizer imply_megatron_flags to_upstream_layout merge_profiler_flags

@@ -58,6 +58,18 @@ def find_resumed(args: Namespace) -> Arguments:
     return {}
 
 
+def continue_as(args: Namespace, saved: Arguments) -> None:
+    """What a resume takes beside the model: its data's split, and where frozen weights are."""
+    if args.data_path and args.split is None:
+        args.split = saved.get("split")
+    base = saved.get("lora_ckpt_filter") and saved.get("lora_base")
+    if base and not (args.hf_model or args.pretrained_checkpoint):
+        if base["checkpoint"]:
+            args.pretrained_checkpoint = str(Path(base["checkpoint"]).parent)
+        else:
+            args.hf_model = saved["hf_origin"]["name"]
+
+
 def _described(args: Namespace, saved: Arguments) -> tuple[Namespace, Arguments]:
     """The run's model, and the checkpoint's options. What others do not record is the run's."""
     own = describe(vars(args))

@@ -22,6 +22,9 @@ COMMANDS = {
     "preprocess": "turn raw text or instructions into indexed datasets",
     "import-hf": "write a Hugging Face model as a Megatron checkpoint",
     "export-hf": "write a Megatron checkpoint as a Hugging Face model",
+    "generate": "print a model's reply to a prompt",
+    "chat": "talk to a model",
+    "evaluate": "score a model with lm-evaluation-harness",
     "run": "run an unmodified Megatron script with the patches installed",
 }
 

@@ -42,7 +42,7 @@ REFUSED_PROMPTS = {
 PAIRS = ("chosen", "rejected", "rejected_response", "rejected_messages")
 REFUSED = REFUSED_PROMPTS | dict.fromkeys(
     PAIRS,
-    "There is no training on preference pairs. To tune on the chosen answers, make them the "
+    "Train on preference pairs with --stage dpo. To tune on the chosen answers, make them the "
     "output or the last turn.",
 )
 VERDICTS = {"label": ("false",), "kto_tag": ("false", "0")}
@@ -98,14 +98,14 @@ def conversations(
         order = sorted(names, key=lambda key: key not in given)
         cells = {key: pop_cells(rest, names[key]) for key in order}
         for key in (key for key in REQUIRED if key in cells and not cells[key]):
-            raise _no_column(row.place, names[key][0], row.values)
+            raise no_column(row.place, names[key][0], row.values)
         name_unused({x: rest.pop(x) for x in [*rest] if x.strip().casefold() in ignored}, unused)
         try:
             yield _conversation(row.place, cells, rest, tags, unused)
         except ValueError as error:
             raise AdapterError(f"{row.place}: {error}") from error
     if unseen:
-        raise _no_column("--map-keys", min(unseen), found)
+        raise no_column("--map-keys", min(unseen), found)
 
 
 def _conversation(
@@ -168,7 +168,7 @@ def pop_cells(values: dict[str, Any], names: Iterable[str | None]) -> list:
     return [values.pop(column) for name in names if (column := find_column(values, name))]
 
 
-def _no_column(place: str, name: Any, found: Iterable[str]) -> AdapterError:
+def no_column(place: str, name: Any, found: Iterable[str]) -> AdapterError:
     return AdapterError(f"{place}: no column {name!r}; found {list(found)}. Set it in --map-keys.")
 
 

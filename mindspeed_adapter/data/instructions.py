@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import batched, groupby
 from typing import Any
 
 import numpy
@@ -17,10 +17,14 @@ from mindspeed_adapter.errors import AdapterError
 
 IGNORED = -100
 SHOWN = 1500
+SIDES = ("chosen", "rejected")
 
 
-def prefixes(prefix: str) -> list[str]:
-    return [f"{prefix}_packed_{key}_document" for key in ("input_ids", "labels", "attention_mask")]
+def prefixes(prefix: str, is_paired: bool = False) -> list[str]:
+    keys = ["input_ids", "labels", "attention_mask"]
+    if is_paired:
+        keys = [f"{side}_{key}" for side in SIDES for key in keys[:2]]
+    return [f"{prefix}_packed_{key}_document" for key in keys]
 
 
 @dataclass
@@ -49,34 +53,43 @@ class Summary:
 def write_instruction_data(
     samples: Iterable[Conversation],
     chat: Chat,
-    prefix: str,
+    outputs: list[str],
     length: int | None,
     workers: int,
     unused: set[str],
 ) -> Summary:
-    """Labels are the ids, unshifted, with `IGNORED` where a token is not trained."""
-    summary = Summary()
+    """Labels are the ids, unshifted, with `IGNORED` where a token is not trained.
+
+    For the four datasets of pairs, chosen and rejected samples take turns, and count as one.
+    """
+    summary, count = Summary(), len(outputs) // 2
     with (
-        atomic_builders(prefixes(prefix), numpy.int32) as builders,
+        atomic_builders(outputs, numpy.int32) as builders,
         closing(ordered_map(partial(_encode, chat), samples, workers)) as encoded,
     ):
-        for ids, trained, delimiters, left_out in encoded:
+        for sides in batched(encoded, count):
+            left_out = [name for side in sides for name in side[3]]
             unused.update(left_out)
             summary.thoughts += left_out.count(EARLIER_REASONING)
-            if not trained[1:length].any():
-                summary.too_long += bool(trained.any())
-                summary.empty += not trained.any()
+            if not all(trained[1:length].any() for _, trained, *_ in sides):
+                has_answers = all(trained.any() for _, trained, *_ in sides)
+                summary.too_long += has_answers
+                summary.empty += not has_answers
                 continue
-            summary.truncated += len(ids) > (length or len(ids))
-            ids, trained = ids[:length], trained[:length]
-            columns = (ids, numpy.where(trained, ids, IGNORED), numpy.ones_like(ids))
-            for builder, column in zip(builders, columns, strict=True):
-                builder.add_document(column, [len(ids)])
+            summary.truncated += any(len(ids) > (length or len(ids)) for ids, *_ in sides)
+            cut = [(ids[:length], trained[:length]) for ids, trained, *_ in sides]
+            columns = [x for ids, trained in cut for x in (ids, numpy.where(trained, ids, IGNORED))]
+            for builder, column in zip(
+                builders, [*columns, numpy.ones_like(cut[0][0])], strict=False
+            ):
+                builder.add_document(column, [len(column)])
             summary.kept += 1
-            summary.delimiters += delimiters
-            summary.tokens += len(ids)
-            summary.trained += int(trained.sum())
-            summary.example = summary.example or marked(chat.tokenizer, ids, trained)
+            summary.delimiters += sum(side[2] for side in sides)
+            summary.tokens += sum(len(ids) for ids, _ in cut)
+            summary.trained += sum(int(trained.sum()) for _, trained in cut)
+            summary.example = summary.example or "\nAnd its rejected answer:\n".join(
+                marked(chat.tokenizer, *side) for side in cut
+            )
         if not summary.kept:
             raise AdapterError(
                 f"no sample is left: {summary.empty} have no question or answer, and in "

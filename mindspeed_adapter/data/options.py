@@ -51,10 +51,10 @@ def _thinking(text: str) -> bool | None:
 
 
 def _handler(name: str) -> str | None:
-    from mindspeed_adapter.data.conversations import HANDLERS
+    from mindspeed_adapter.data import conversations, pairs
 
-    if name and name not in HANDLERS:
-        raise ArgumentTypeError(f"{name} is not supported. Use one of {', '.join(HANDLERS)}")
+    if name and name not in (known := (*conversations.HANDLERS, *pairs.HANDLERS)):
+        raise ArgumentTypeError(f"{name} is not supported. Use one of {', '.join(known)}")
     return name or None
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from mindspeed_adapter.data import instructions, record
+from mindspeed_adapter.data import instructions, pairs, record
 from mindspeed_adapter.data.chat import Chat
 from mindspeed_adapter.data.conversations import (
     TEXT_HANDLER,
@@ -40,7 +40,8 @@ class Preparation:
         self.columns = list(dict.fromkeys(args.json_keys))
         self.handler = args.handler_name or self._handler_by_columns()
         self.is_text = self.handler == TEXT_HANDLER
-        self.outputs = instructions.prefixes(prefix)
+        self.is_paired = self.handler in pairs.HANDLERS
+        self.outputs = instructions.prefixes(prefix, self.is_paired)
         if self.is_text:
             self.outputs = [f"{prefix}_{column}_document" for column in self.columns]
             if given := [name for name in INSTRUCTION_ONLY if getattr(args, name) is not None]:
@@ -55,7 +56,10 @@ class Preparation:
             first = next(rows, None)
         if first is None:
             raise AdapterError(f"no document to write: {self.files[0].path} has no rows.")
-        return choose_handler(first, args.map_keys or {})
+        keys, stage = args.map_keys or {}, getattr(args, "stage", None)
+        if stage != "sft" and (handler := pairs.choose_handler(first, keys)):
+            return handler
+        return pairs.HANDLERS[0] if stage == "dpo" else choose_handler(first, keys)
 
     def refresh(
         self, length: int | None, force: bool = False, log_interval: int | None = None
@@ -109,8 +113,12 @@ class Preparation:
         if args.append_eod:
             logger.warning("--append-eod has no effect: each answer has the template's end token")
         chat = Chat(unwrapped(tokenizer), args.prompt_type, args.enable_thinking)
-        samples = conversations(rows, self.handler, args.map_keys or {}, self.unused)
+        keys = args.map_keys or {}
+        if self.is_paired:
+            samples = pairs.pairs(rows, keys, self.unused)
+        else:
+            samples = conversations(rows, self.handler, keys, self.unused)
         summary = instructions.write_instruction_data(
-            samples, chat, self.prefix, length, args.workers, self.unused
+            samples, chat, self.outputs, length, args.workers, self.unused
         )
         return f"{self.prefix}_packed_*_document, by {self.handler}: {summary}"

@@ -17,26 +17,36 @@ from mindspeed_adapter.errors import AdapterError
 
 
 class Samples:
-    """The entries of some prepared datasets, cut to `length` tokens."""
+    """The entries of some prepared datasets, cut to `length` tokens. A pair has two sides."""
 
-    def __init__(self, paths: Sequence[str], length: int) -> None:
-        self.sources = [[IndexedDataset(each) for each in prefixes(path)] for path in paths]
-        for path, (ids, *others) in zip(paths, self.sources, strict=True):
-            if not all(numpy.array_equal(ids.sequence_lengths, x.sequence_lengths) for x in others):
-                raise AdapterError(f"The three datasets of {path} disagree. Prepare them again.")
-        self.starts = [0, *itertools.accumulate(len(ids) for ids, *_ in self.sources)]
-        whole = numpy.concatenate([ids.sequence_lengths for ids, *_ in self.sources])
-        self.length, self.lengths = length, whole.clip(max=length)
+    def __init__(self, paths: Sequence[str], length: int, is_paired: bool = False) -> None:
+        self.sources = []
+        for path in paths:
+            columns = [IndexedDataset(each) for each in prefixes(path, is_paired)]
+            self.sources.append(sides := [columns[:2], columns[2:]] if is_paired else [columns])
+            same = (
+                numpy.array_equal(ids.sequence_lengths, x.sequence_lengths)
+                for ids, *others in sides
+                for x in others
+            )
+            if not all(same) or len(columns[0]) != len(columns[-1]):
+                raise AdapterError(f"The datasets of {path} disagree. Prepare them again.")
+        self.starts = [0, *itertools.accumulate(len(sides[0][0]) for sides in self.sources)]
+        whole = numpy.concatenate(
+            [numpy.max([ids.sequence_lengths for ids, *_ in sides], 0) for sides in self.sources]
+        )
+        self.length, self.lengths, self.sides = length, whole.clip(max=length), 1 + is_paired
         long = numpy.flatnonzero(whole > length).tolist()
-        lost = [index for index in long if (self[index][1][1:] == IGNORED).all()]
+        lost = [n for n in long if any((side[1][1:] == IGNORED).all() for side in self[n])]
         self.lengths[lost] = 0
         self.truncated, self.dropped = len(long) - len(lost), int((self.lengths == 0).sum())
 
-    def __getitem__(self, index: int) -> list[numpy.ndarray]:
-        """Its ids, its labels and its mask, which numbers the samples that MindSpeed has packed."""
+    def __getitem__(self, index: int) -> list[list[numpy.ndarray]]:
+        """Each side's ids, labels and mask, which numbers the samples that MindSpeed has packed."""
         source = bisect.bisect_right(self.starts, index) - 1
         entry = int(index - self.starts[source])
-        return [column[entry][: self.length] for column in self.sources[source]]
+        sides = [[x[entry][: self.length] for x in side] for side in self.sources[source]]
+        return [[*side, numpy.ones_like(side[0])][:3] for side in sides]
 
 
 def best_fit(indices: numpy.ndarray, lengths: numpy.ndarray, size: int) -> list[list[int]]:
@@ -86,13 +96,20 @@ class Sequences(torch.utils.data.Dataset):
         return self.size
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        """Each entry is [S], but for `length`, and `cu_seqlens` [S + 1], which ends in S's."""
+        """Each entry is [S], but for `length`, and `cu_seqlens` [S + 1], which ends in S's.
+
+        For pairs each has a first axis of 2, and `pair` numbers a sequence's pairs.
+        """
         epoch, place = divmod(index, len(self.rows))
         row = self.rows[_order(len(self.rows), self.seed, epoch)[place]]
+        sides = list(map(self._sequence, zip(*map(self.samples.__getitem__, row), strict=True)))
+        return torch.utils.data.default_collate(sides) if len(sides) > 1 else sides[0]
+
+    def _sequence(self, samples: Sequence[list[numpy.ndarray]]) -> dict[str, torch.Tensor]:
         size = self.samples.length
         tokens, labels = numpy.zeros(size, numpy.int64), numpy.full(size + 1, IGNORED)
         starts, used = [], 0
-        for ids, targets, mask in map(self.samples.__getitem__, row):
+        for ids, targets, mask in samples:
             # MindSpeed numbers the samples of a packed sequence from 1, and marks its padding with
             # 0.
             ids, targets, mask = ids[mask != 0], targets[mask != 0], mask[mask != 0]
@@ -106,7 +123,7 @@ class Sequences(torch.utils.data.Dataset):
         positions = numpy.arange(size)
         if self.resets_positions:
             positions -= numpy.repeat(starts, numpy.diff([*starts, size]))
-        item = {
+        item: dict[str, Any] = {
             "tokens": tokens,
             "labels": labels[1:].clip(min=0),
             "loss_mask": (labels[1:] != IGNORED).astype(numpy.float32),
@@ -114,6 +131,8 @@ class Sequences(torch.utils.data.Dataset):
             "cu_seqlens": offsets,
             "length": used,
         }
+        if self.samples.sides > 1:
+            item["pair"] = numpy.repeat(range(len(starts)), numpy.diff([*starts, size]))
         return {name: torch.as_tensor(values) for name, values in item.items()}
 
 

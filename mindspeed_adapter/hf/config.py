@@ -59,6 +59,15 @@ def _is_in_range(name: str, value: float) -> bool:
     return 0 <= value < 1 if name.endswith("dropout") else 0 < value < math.inf
 
 
+def _text_config(source: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Text does not read mRoPE's entries, and images do."""
+    kept = dict(source)
+    rope = kept.pop("rope_parameters", None) or kept.get("rope_scaling") or {}
+    of_images = {name: x for name, x in rope.items() if name.startswith("mrope_")}
+    scaling = own["rope_scaling"] or {"rope_type": "default"}
+    return kept | own | {"rope_scaling": scaling | of_images}
+
+
 def write_config(args: Namespace, source: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     """The config.json for a model, keeping what else the `source` config had.
 
@@ -87,8 +96,7 @@ def write_config(args: Namespace, source: dict[str, Any]) -> tuple[Family, dict[
         if "text_config" in entries:
             if family.model_type != source.get("model_type"):
                 continue  # Its other parts can only come from a source.
-            text = {n: x for n, x in source["text_config"].items() if n != "rope_parameters"}
-            entries["text_config"] = text | entries["text_config"]
+            entries["text_config"] = _text_config(source["text_config"], entries["text_config"])
         try:
             names = differences(model, read_config(entries)[1])
             lost = [

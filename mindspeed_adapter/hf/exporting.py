@@ -34,8 +34,12 @@ def export_model(
     dtype: str | None,
     shard_bytes: float,
     as_adapter: bool = False,
+    base: Path | None = None,
 ) -> None:
-    """`like` names the model that the checkpoint came from, if it does not say so itself."""
+    """`like` names the model that the checkpoint came from, if it does not say so itself.
+
+    `base` is a checkpoint with the frozen weights of a LoRA run.
+    """
     stored: Any = open_checkpoint(checkpoint)
     arguments, origin = stored.arguments, read_origin(stored.arguments)
     extras = (checkpoint if (checkpoint / TRACKER).exists() else checkpoint.parent) / EXTRAS
@@ -68,6 +72,7 @@ def export_model(
                 tokenizer.write(tokens, staging)
                 follow_training(staging, arguments, dict(config))
             return
+        stored.base_checkpoint = str(base) if base else stored.base_checkpoint
         stored.find_base(is_named=bool(like))
     elif as_adapter:
         raise AdapterError(f"{checkpoint} is not from a LoRA run. Remove --adapter.")

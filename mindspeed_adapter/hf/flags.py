@@ -70,7 +70,9 @@ def _asked_for(args: Namespace, options: dict[str, Any]) -> dict[str, Any]:
         part["window_attn_skip_freq"] = None if all(pattern[:layers]) else pattern[:layers]
     for name in BY_LAYER:
         part[name] = options[name] and options[name][:layers]
-    return options | part
+    cut = describe(options | part | {"num_layers": layers or options["num_layers"]})
+    part["n_hash_layers"] = min(options["n_hash_layers"], cut.num_layers)
+    return options | part | {name: getattr(cut, name) for name in BY_LAYER}
 
 
 def keep_cache(args: Namespace) -> None:

@@ -15,6 +15,7 @@ from mindspeed_adapter.errors import AdapterError, raise_problems
 from mindspeed_adapter.hf import quantized, stacked
 from mindspeed_adapter.hf.config import ORIGIN_VERSION, read_config
 from mindspeed_adapter.hf.files import MappedFiles, read_json
+from mindspeed_adapter.messages import nearest_path
 from mindspeed_adapter.models.describe import describe
 from mindspeed_adapter.models.weights import Shape, WeightMapping
 
@@ -39,14 +40,17 @@ def locate(name: str, patterns: list[str] = SMALL_FILES, revision: str | None = 
     if Path(name).exists():
         raise AdapterError(f"{name} is a file. Name the model's folder, which holds config.json.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise AdapterError(f"The model folder {name} does not exist.")
+        raise AdapterError(f"The model folder {name} does not exist.{nearest_path(name)}")
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
     except Exception as error:  # The Hub's, the HTTP client's or the disk's.
         cause = " ".join(str(error).split())
-        raise AdapterError(f"{name} is no folder, and the Hub does not give it: {cause}") from error
+        raise AdapterError(
+            f"The model folder {name} does not exist.{nearest_path(name)} The Hub does not give "
+            f"such a model either: {cause}"
+        ) from error
 
 
 def report(problems: list[str]) -> None:

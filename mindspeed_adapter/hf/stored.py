@@ -24,11 +24,14 @@ from mindspeed_adapter.checkpoints.saved_model import read_common_state
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
 from mindspeed_adapter.hf.places import Places
+from mindspeed_adapter.messages import nearest_path
 from mindspeed_adapter.models.weights import OUTPUT, Shape, WeightMapping
 
 
 def open_checkpoint(folder: Path) -> "Sharded | PerRank":
     """`folder` is what `--load` takes, or one step's folder inside that."""
+    if not folder.exists():
+        raise AdapterError(f"The folder {folder} does not exist.{nearest_path(str(folder))}")
     if (iteration := read_tracker(folder)) is not None:
         folder = iteration_folder(folder, iteration)
     if (folder / "metadata.json").is_file():

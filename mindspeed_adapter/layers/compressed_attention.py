@@ -12,12 +12,12 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from mindspeed_adapter.indexers import INDEXED_RATIO
 from mindspeed_adapter.layers.indexer import Indexer
 from mindspeed_adapter.layers.norm import Norm
 from mindspeed_adapter.layers.sharded import Sharded
 from mindspeed_adapter.layers.te.linear import whole_linear
 from mindspeed_adapter.layers.whole_sequence import Batch, WholeSequence
-from mindspeed_adapter.models.config import INDEXED_RATIO
 from mindspeed_adapter.ops.rope import rope
 from mindspeed_adapter.ops.sparse_attention import attention_by_key, sparse_attention
 from mindspeed_adapter.parallel.layout import TokenLayout

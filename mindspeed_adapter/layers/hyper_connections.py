@@ -64,7 +64,7 @@ class HyperLayer(TransformerLayer):
         if is_hashed:  # Its experts cannot be balanced, or chosen again without the tokens.
             config = copy.copy(config)
             config.moe_router_load_balancing_type, config.moe_aux_loss_coeff = "none", 0.0
-            config.moe_router_enable_expert_bias, config.moe_zero_memory = False, "disable"
+            config.moe_zero_memory = "disable"
             config.recompute_modules = [x for x in config.recompute_modules or () if x != "moe"]
         super().__init__(config, *args, **kwargs)
         self.is_hashed, sizes = is_hashed, ((2 + config.hc_mult) * config.hc_mult, 3)
@@ -126,6 +126,7 @@ def connect_streams(model: Any, vocabulary: int) -> None:
     for router in (layer.mlp.router for layer in model.decoder.layers if layer.is_hashed):
         table = torch.arange(vocabulary)[:, None] + torch.arange(config.moe_router_topk)
         vars(router).pop("tid2eid", None)
+        router._non_persistent_buffers_set.add("expert_bias")  # Megatron updates it, unread.
         router.register_buffer("tid2eid", (table % config.num_moe_experts).to(router.weight.device))
     for depth in model.mtp.layers if getattr(model, "mtp_process", False) else ():
         depth.eh_proj, depth.final_layernorm = None, HyperHead(config, group)

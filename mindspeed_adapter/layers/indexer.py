@@ -10,6 +10,7 @@ from megatron.core.transformer.experimental_attention_variant.dsa import DSAInde
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
+from mindspeed_adapter.indexers import count_indexers
 from mindspeed_adapter.layers import router_statistics
 from mindspeed_adapter.layers.objective import summed
 from mindspeed_adapter.layers.te.linear import whole_linear
@@ -17,12 +18,13 @@ from mindspeed_adapter.layers.whole_sequence import WholeSequence
 from mindspeed_adapter.ops.indexer import choose_keys, indexer_loss
 
 
-def log_loss(config: Any, loss: Tensor, layer_number: int, group: Any) -> None:
+def log_loss(config: Any, loss: Tensor, layer_number: int) -> None:
     layers = config.num_layers + (config.mtp_num_layers or 0)
+    loss = loss * layers / max(count_indexers(config), 1)  # Megatron takes the mean of all layers.
     save = DSAIndexerLossLoggingHelper.save_loss_to_tracker
     has_raw = "raw_loss" in inspect.signature(save).parameters
     raw = {"raw_loss": loss / config.dsa_indexer_loss_coeff} if has_raw else {}
-    save(loss, layer_number, layers, group, **raw)
+    save(loss, layer_number, layers, **raw)
 
 
 class Indexer(MegatronModule):
@@ -66,11 +68,11 @@ class Indexer(MegatronModule):
         losses = indexer_loss(*chosen, sequence.own(summed(attention, sequence.tp)))
         real = torch.ones_like(losses) if padding is None else (~padding.T).to(losses)
         loss, count = config.dsa_indexer_loss_coeff * (losses * real).sum(), real.sum()
+        sums = torch.stack((loss.detach(), count))
         for group in filter(None, groups):
-            count = summed(count, group)
-        mean = loss / count.clamp(min=1)
-        logged = mean if sequence.sp is None else summed(mean, sequence.sp)
-        log_loss(config, logged, self.layer_number, sequence.cp)
+            sums = summed(sums, group)
+        mean = loss / (count := sums[1].clamp(min=1))
+        log_loss(config, sums[0] / count, self.layer_number)
         if config.calculate_per_token_loss:
             return MoEAuxLossAutoScaler.apply(out, loss * router_statistics.trained_share)
         return MoEAuxLossAutoScaler.apply(out, mean)

@@ -16,6 +16,7 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.multi_latent_attention import MLASelfAttentionSubmodules
 from megatron.core.transformer.torch_norm import L2Norm
 
+from mindspeed_adapter.indexers import index_pattern
 from mindspeed_adapter.layers.attention import CoreAttention
 from mindspeed_adapter.layers.compressed_attention import CompressedAttention
 from mindspeed_adapter.layers.delta_net import GatedDeltaNet
@@ -24,7 +25,6 @@ from mindspeed_adapter.layers.hyper_connections import HyperLayer
 from mindspeed_adapter.layers.mla import MLASelfAttention
 from mindspeed_adapter.layers.norm import Norm
 from mindspeed_adapter.layers.sparse_mla import SparseMLA
-from mindspeed_adapter.models.spellings import index_pattern
 
 
 class SpecProvider(LocalSpecProvider):

@@ -7,11 +7,11 @@ from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.indexers import index_pattern
 from mindspeed_adapter.layers.hyper_connections import connect_streams
 from mindspeed_adapter.layers.indexer import log_loss
 from mindspeed_adapter.layers.whole_sequence import share_batch
 from mindspeed_adapter.messages import script_flag
-from mindspeed_adapter.models.spellings import index_pattern
 from mindspeed_adapter.platforms.devices import default_device
 
 
@@ -25,9 +25,9 @@ def complete(model: Any) -> None:
             if hasattr(module, "attach_loss"):  # Its loss is logged after the other layers'.
                 module.layer_number = config.num_layers + number + 1
     if config.kv_compress:
-        connect_streams(model, script_flag("vocab_size") or model.vocab_size)
+        connect_streams(model, script_flag("unpadded_vocab_size") or model.vocab_size)
     if config.dsa_indexer_loss_coeff:  # Every stage must join the sum, with an indexer or not.
-        log_loss(config, torch.zeros((), device=default_device()), 1, model.pg_collection.cp)
+        log_loss(config, torch.zeros((), device=default_device()), 1)
 
 
 def _check_stages(config: Any) -> None:

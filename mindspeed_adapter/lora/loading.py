@@ -10,7 +10,7 @@ from typing import Any
 from megatron.core.utils import unwrap_model
 from megatron.training.checkpointing import get_checkpoint_name
 
-from mindspeed_adapter.checkpoints.folder import RELEASE
+from mindspeed_adapter.checkpoints.folder import RELEASE, is_same
 from mindspeed_adapter.checkpoints.locate import locate, read_index
 from mindspeed_adapter.checkpoints.names import LORA_BASE_VERSION, is_adapter, weight_names
 from mindspeed_adapter.checkpoints.pickles import load_rank_file
@@ -110,6 +110,8 @@ def _load_base(load: Callable[[], Any], chunks: list, args: Namespace, base: Sto
     ):
         result = load()
     record["fingerprint"] = fingerprint(chunks, args.unpadded_vocab_size)
+    if args.lora_ckpt_filter is None:  # A base among this run's own checkpoints may be pruned.
+        args.lora_ckpt_filter = not (base and is_same(base.root, args.save))
     return result
 
 

@@ -11,10 +11,23 @@ import torch.distributed as dist
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.te.grouped import TEGroupedLinear
 from mindspeed_adapter.lora.linear import LINEARS, adapt
-from mindspeed_adapter.messages import script_flag
+from mindspeed_adapter.messages import log_rank_0, script_flag
 
 # MindSpeed-LLM's MLA has these in one `linear_qkv`.
 LATENT = ("linear_q_proj", "linear_q_down_proj", "linear_kv_down_proj")
+
+OF_TRANSFORMERS = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj"), "linear_qkv"),
+    **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj"), "linear_fc1"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_qkvz", "in_proj_z"), "in_proj"),
+    "o_proj": "linear_proj",
+    "down_proj": "linear_fc2",
+    "q_a_proj": "linear_q_down_proj",
+    "q_b_proj": "linear_q_up_proj",
+    "kv_a_proj_with_mqa": "linear_kv_down_proj",
+    "kv_b_proj": "linear_kv_up_proj",
+}
+JOINED = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
 
 # The names in this rank's virtual stages so far. A stage need not have every target.
 _seen: set[str] = set()
@@ -67,7 +80,10 @@ def _with_global_expert(name: str, layer: Any) -> str:
 
 def _matches(name: str, target: str) -> bool:
     """A target is a layer's name, after any of the modules that hold it: `experts.linear_fc1`."""
+    if target in ("all", "all-linear"):
+        return True
     *holders, last = target.split(".")
+    last = OF_TRANSFORMERS.get(last, last)
     *path, own = name.split(".")
     return (own == last or (last == "linear_qkv" and own in LATENT)) and set(holders) <= set(path)
 
@@ -83,6 +99,8 @@ def _check_targets(targets: list[str], pipeline: dist.ProcessGroup) -> None:
     if pipeline.size() > 1:
         dist.all_gather_object(stages, _seen, pipeline)
     names = set().union(*stages)
+    for group in (group for group in JOINED if set() < group & {*targets} < group):
+        log_rank_0(f"{', '.join(sorted(group))} are one layer here, so LoRA adapts them all.")
     if unmatched := [t for t in targets if not any(_matches(name, t) for name in names)]:
         available = sorted({name.rpartition(".")[2] for name in names})
         raise AdapterError(

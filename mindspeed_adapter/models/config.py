@@ -14,7 +14,6 @@ from mindspeed_adapter.messages import flag_of
 # model is the same; only its adapters differ.
 Kind = Literal["weights", "tunable", "run", "lora"]
 LATENT_EPSILON = 1e-6  # Of MLA's latent norms in transformers, whatever config.json says.
-INDEXED_RATIO = 4  # DeepSeek-V4's blocks of this size overlap, and an indexer chooses among them.
 
 
 @dataclass(frozen=True)

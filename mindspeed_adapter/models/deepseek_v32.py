@@ -4,10 +4,10 @@ from argparse import Namespace
 from functools import partial
 from typing import Any
 
+from mindspeed_adapter.indexers import index_pattern
 from mindspeed_adapter.models import converters, decoder, deepseek
 from mindspeed_adapter.models.family import Converter
 from mindspeed_adapter.models.moe_converters import layer_kinds
-from mindspeed_adapter.models.spellings import index_pattern
 from mindspeed_adapter.models.weights import WeightMapping
 
 KINDS = {"full": "F", "shared": "S"}

@@ -5,8 +5,8 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from mindspeed_adapter.indexers import INDEXED_RATIO
 from mindspeed_adapter.models import converters, decoder, moe_converters
-from mindspeed_adapter.models.config import INDEXED_RATIO
 from mindspeed_adapter.models.converters import require
 from mindspeed_adapter.models.deepseek_v32 import DEEPSEEK_V32
 from mindspeed_adapter.models.describe import YARN_DEFAULTS, normalisation
@@ -14,6 +14,7 @@ from mindspeed_adapter.models.family import Converter
 from mindspeed_adapter.models.weights import Shape, WeightMapping, in_layer, vocabulary
 
 KINDS = ("sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+ROUNDED = "The sinks, position biases and streams' weights are float32, and this run rounds them."
 OF_EXPERTS = {decoder.MLP_NORM: "ffn_norm", "e_score_correction_bias": "bias"}
 
 
@@ -169,6 +170,7 @@ DEEPSEEK_V4 = DEEPSEEK_V32.derive(
         *(converters.only(*entry) for entry in ONLY.items()),
     ),
     weights=_weights,
+    notices=lambda config, args: [ROUNDED] * bool(vars(args).get("bf16") or vars(args).get("fp16")),
     before_export=lambda args: None,
     engine_entries=lambda _: {"topk_method": "noaux_tc"},
     aliases=("deepseek4", "deepseek4_base"),

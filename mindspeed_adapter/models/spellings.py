@@ -1,7 +1,8 @@
 """MindSpeed's spellings as Megatron's, for a launch's arguments and a checkpoint's alike."""
 
 from argparse import Namespace
-from typing import Any
+
+from mindspeed_adapter.indexers import index_pattern
 
 # The options that they lead to are in `config.py`.
 SPELLINGS = """
@@ -58,14 +59,6 @@ def translate_delta(args: Namespace) -> None:
         pattern = [int((layer + 1) % pattern > 0) for layer in range(args.num_layers or 0)]
     if isinstance(pattern, list):
         args.linear_attention_freq = pattern if any(pattern) else None
-
-
-def index_pattern(settings: Any) -> str:
-    """F for each layer that has an indexer, and S for one that takes the last choice."""
-    period = max(settings.dsa_indexer_topk_freq or 1, 1)
-    offset = max(settings.dsa_indexer_skip_topk_offset or 0, 1)
-    kinds = ("FS"[max(n + 1 - offset, 0) % period > 0] for n in range(settings.num_layers or 0))
-    return settings.index_topk_pattern or "".join(kinds)
 
 
 def translate_sparse(args: Namespace) -> None:

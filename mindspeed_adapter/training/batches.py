@@ -21,11 +21,11 @@ def cp_shard_batch(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
     """
     size, length = batch["tokens"].shape
     batch = flatten_batch_for_packed_sequences(batch)
-    if "padding_mask" in batch:
-        batch["padding_mask"] = batch["padding_mask"].view_as(batch["tokens"])
+    for name in batch.keys() & {"padding_mask", "answers"}:
+        batch[name] = batch[name].view_as(batch["tokens"])
     if counts and "cu_seqlens" in batch:
         update_seqlen_stats_from_cu_seqlens(batch["cu_seqlens"][0])
-    elif counts and getattr(get_args(), "no_pad_to_seq_lengths", False):
+    elif counts and ("answers" in batch or getattr(get_args(), "no_pad_to_seq_lengths", False)):
         update_seqlen_stats_from_cu_seqlens(torch.arange(size + 1) * length)
     batch = get_batch_on_this_cp_rank(batch, False, mpu.get_context_parallel_group())
     on_host = {"cu_seqlens"} if WITHOUT_TE.holds() else set()

@@ -21,9 +21,10 @@ from megatron.training.initialize import initialize_megatron
 from torch import Tensor
 
 from mindspeed_adapter.errors import naming_refusals
+from mindspeed_adapter.hf import on_save
 from mindspeed_adapter.models.family import family_of
 from mindspeed_adapter.patches import releases
-from mindspeed_adapter.training import instructions, progress, text
+from mindspeed_adapter.training import console, dpo, epochs, instructions, progress, step_line, text
 from mindspeed_adapter.training.batches import documents
 
 # --check-for-spiky-loss flags a loss this many times the largest so far, as upstream does.
@@ -36,14 +37,18 @@ def main(**defaults: Any) -> None:
     """The launchers differ only in `defaults` for some flags."""
 
     def with_defaults(parser: ArgumentParser) -> ArgumentParser:
-        parser.set_defaults(**defaults)
+        parser.set_defaults(**defaults, is_launcher=True)
         return parser
 
-    args = parse_and_validate_args(
-        with_defaults, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}
-    )
-    text.check_launcher_flags(args)
-    train(args, (instructions if text.is_tuning(args) else text).build_datasets)
+    with console.brief():
+        args = parse_and_validate_args(
+            with_defaults, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}
+        )
+        text.check_launcher_flags(args)
+        epochs.measure(args)
+        datasets = (instructions if text.is_tuning(args) else text).build_datasets
+        with step_line.extended(args), dpo.with_reference(args):
+            train(args, epochs.evaluating_whole(datasets, args))
 
 
 pretrain_mamba = partial(main, is_hybrid_model=True)
@@ -81,6 +86,8 @@ def train(args: Namespace, datasets: Callable) -> None:
         # A conversion that succeeds leaves in the same way as a launch that Megatron gives up.
         if exit.code is not None or not args.ckpt_convert_format:
             raise
+    finally:
+        on_save.wait()
 
 
 def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tensor, Callable]:
@@ -97,6 +104,8 @@ def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tens
         packed_seq_params=documents(batch),
         **({"padding_mask": batch["padding_mask"]} if "padding_mask" in batch else {}),
     )
+    if "answers" in batch:
+        return output, partial(dpo.loss, masked_loss, batch)
     return output, lambda losses: masked_loss(batch["loss_mask"], losses)
 
 

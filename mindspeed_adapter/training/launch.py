@@ -4,13 +4,17 @@ import pkgutil
 import sys
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.training.usage import USAGE
 
 
-def launch(main: str) -> None:
+def launch(main: str, has_own_help: bool = False) -> None:
     """Run "module:function". A user's error ends the rank with its message, and no traceback.
 
     It is named, not passed, since importing it may already meet a broken NPU or a wrong Megatron.
     """
+    if {"-h", "--help"} & {*sys.argv[1:]} and not has_own_help:
+        return print(USAGE, end="")
+    sys.argv = ["--help" if word == "--help-all" else word for word in sys.argv]
     try:
         pkgutil.resolve_name(main)()
     except AdapterError as error:

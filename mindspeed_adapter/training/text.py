@@ -41,29 +41,11 @@ def is_tuning(args: Namespace) -> bool:
 def check_launcher_flags(args: Namespace) -> None:
     """Refuse what this launcher cannot train on."""
     problems = list(refused.problems(refused.IN_LAUNCHERS, args, "by this launcher"))
-    blend, per_split = get_blend_and_blend_per_split(args)
-    blends = [each for each in (blend, *(per_split or ())) if each]
-    if not blends and not args.mock_data:
-        problems.append("There is no data. Pass --data-path, or --mock-data.")
-    is_text = not is_tuning(args) and not getattr(args, "raw_data", None)
-    problems += [
-        f"The data path {path} is not an indexed dataset. Run `mindspeed-adapter preprocess` on "
-        "it, or pass --output-prefix."
-        for paths, _ in blends
-        for path in paths
-        if os.path.exists(path) and not os.path.exists(f"{path}.idx") and is_text
-    ]
     has_peers = "MASTER_ADDR" in os.environ or torch.distributed.is_initialized()
     if not has_peers and not args.fake_process_group:
         problems.append("MASTER_ADDR is not set. Launch with `torchrun --nproc-per-node N`.")
-    if not args.skip_train and args.lr is None:
-        problems.append("There is no learning rate. Pass --lr.")
-    if not args.train_iters and not args.train_samples and not args.skip_train:
-        problems.append("The run has no length. Pass --train-iters or --train-samples.")
-    elif (
-        not args.skip_train
-        and (args.train_iters or args.train_samples // args.global_batch_size) < 1
-    ):
+    steps = args.train_iters or (args.train_samples or 0) // args.global_batch_size
+    if not args.skip_train and steps < 1:
         problems.append(
             "The run has no step. Pass --train-iters of at least 1, or --train-samples of at least "
             f"one global batch ({args.global_batch_size})."

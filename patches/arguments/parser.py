@@ -33,6 +33,38 @@ POSITIVE = """
     num_layers hidden_size num_attention_heads seq_length
     micro_batch_size log_interval eval_interval
 """.split()  # noqa: SIM905
+# What transformers, LLaMA-Factory and ms-swift call some flags.
+ELSEWHERE = {
+    f"--{theirs}": f"--{ours}"
+    for ours, names in {
+        "hf-model": "model model-name-or-path",
+        "data-path": "dataset dataset-name train-file",
+        "seq-length": "cutoff-len max-length max-seq-length",
+        "lr": "learning-rate",
+        "lr-decay-style": "lr-scheduler-type",
+        "lr-warmup-fraction": "warmup-ratio",
+        "lr-warmup-iters": "warmup-steps",
+        "num-train-epochs": "epochs num-epochs",
+        "train-iters": "max-steps",
+        "micro-batch-size": "per-device-train-batch-size",
+        "global-batch-size": "gradient-accumulation-steps",
+        "clip-grad": "max-grad-norm",
+        "lora-r": "lora-rank",
+        "lora-target-modules": "lora-target target-modules finetuning-type train-type tuner-type",
+        "dpo-beta": "beta pref-beta",
+        "dpo-loss-type": "pref-loss",
+        "prompt-type": "template",
+        "neat-pack": "packing neat-packing",
+        "split": "val-size split-dataset-ratio",
+        "save": "output-dir",
+        "load": "resume-from-checkpoint",
+        "save-interval": "save-steps",
+        "log-interval": "logging-steps",
+        "eval-interval": "eval-steps",
+        "recompute-granularity": "gradient-checkpointing",
+    }.items()
+    for theirs in names.split()
+}
 
 feature.flag("--eval-interval", "If it is left out, evaluation runs only at the end.")
 
@@ -77,7 +109,10 @@ def _exit_with_hints(parser: argparse.ArgumentParser, message: str) -> NoReturn:
     if message.startswith("unrecognized"):
         for word in message.split():
             known = list(parser._option_string_actions) if word.startswith("-") else []
-            for near in difflib.get_close_matches(word, known, n=1, cutoff=0.8):
+            other = ELSEWHERE.get(word.partition("=")[0].rstrip(".").replace("_", "-"))
+            for near in (
+                [other] if other else difflib.get_close_matches(word, known, n=1, cutoff=0.8)
+            ):
                 hints += f" Did you mean {near}?"
     # Parsing has stopped, so only the words tell which refused flags there are.
     line = " ".join(["", *sys.argv[1:], ""]).replace("=", " ")

@@ -1,5 +1,6 @@
 """Starting from a Hugging Face model."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,6 +30,13 @@ feature.flag(
     "Keep a `torch_dist` copy of the Hugging Face model here, rewritten when the source changes.",
     type=str,
 )
+feature.toggle(
+    "--enable-mg2hf-convert",
+    "Run `export-hf` on each checkpoint, into `mg2hf_iterationN`, while training goes on.",
+)
+feature.toggle("--only-convert-last-checkpoint", "Export only the last iteration's.")
+feature.flag("--hf-save-dir", "Where those exports go. By default, in `--save`.", type=str)
+feature.flag("--hf-cfg-dir", "The `--hf-model` of those exports.", type=str)
 
 
 def _has_model(args: Namespace) -> bool:
@@ -44,7 +52,13 @@ def check_flags(args: Namespace) -> Iterator[str]:
             "--load-main-params-from-ckpt needs a checkpoint. Make one with `import-hf`, and pass "
             "it as --load with --use-checkpoint-args in place of the Hugging Face model."
         )
-    for dest in ("model_type_hf", "mg_save_dir"):
+    for dest in ("only_convert_last_checkpoint", "hf_save_dir", "hf_cfg_dir"):
+        if getattr(args, dest) and not args.enable_mg2hf_convert:
+            yield f"{flag_of(dest)} would have no effect. Add --enable-mg2hf-convert."
+    is_apart = args.no_shared_storage and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+    if args.enable_mg2hf_convert and (is_apart or args.enable_msc or not args.save):
+        yield "--enable-mg2hf-convert needs a --save folder that all nodes share."
+    for dest in ("mg_save_dir", *["model_type_hf"] * (not args.enable_mg2hf_convert)):
         if getattr(args, dest) and not args.hf_model:
             yield f"{flag_of(dest)} needs --enable-hf2mg-convert or --hf-model."
     # Megatron would find no checkpoint there, and train from random weights.

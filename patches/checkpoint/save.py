@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,9 +85,11 @@ def save_atomically(
     from mindspeed_adapter.checkpoints.folder import RELEASE
     from mindspeed_adapter.checkpoints.resume import record_layout
     from mindspeed_adapter.checkpoints.saving import finish, require_finite, saving
+    from mindspeed_adapter.hf import on_save
     from mindspeed_adapter.optim.build import fill_state
 
     finish(blocking=True)  # The save before this one is good, even if this one is not.
+    on_save.finish()
     require_finite(model, iteration)
     for each in getattr(optimizer, "chained_optimizers", ()):  # Every step so far may be skipped.
         fill_state(each.optimizer)
@@ -96,6 +99,8 @@ def save_atomically(
         return original()  # Other libraries store these.
     with saving(args, save, RELEASE if release else iteration, non_persistent_ckpt) as staging:
         staging.reports += [on_saved] if on_saved else []
+        if getattr(args, "enable_mg2hf_convert", False) and not non_persistent_ckpt:
+            staging.reports.append(partial(on_save.start, args, staging.final, iteration))
         changes: dict[str, Any] = {"save": str(staging.path)} if save else {}
         original(**changes | ({"on_saved": None} if on_saved else {}))
 

@@ -54,6 +54,8 @@ def check_numbers(config: Any) -> Iterator[str]:
             yield f"{flag_of(dest)} is {value}. It must be above 0."
     if config.query_pre_attn_scalar and config.multi_latent_attention:
         yield "MLA has a scale of its own. Remove --query-pre-attn-scalar."
+    if config.activation_func_clamp_value is not None and config.moe_shared_expert_overlap:
+        yield "--moe-shared-expert-overlap may lose the activation's clamp. Remove it."
     if config.output_logit_softcapping and config.mtp_num_layers:
         yield "Megatron would not cap the logits of MTP layers. Remove --mtp-num-layers."
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.features import Feature
+from mindspeed_adapter.indexers import INDEXED_RATIO, index_pattern
 from mindspeed_adapter.messages import flag_of, log_rank_0
 from mindspeed_adapter.models import spellings
-from mindspeed_adapter.models.config import INDEXED_RATIO, OPTIONS
+from mindspeed_adapter.models.config import OPTIONS
 
 feature = Feature("sparse-attention", retire="Megatron has local layers of these kinds.")
 
@@ -25,6 +26,10 @@ SYNONYMS = {
 }
 READ = {f"dsa_indexer_{name}" for name in (*SYNONYMS.values(), "use_sparse_loss")}
 SIZES = [f"dsa_indexer_{name}" for name in ("topk", "n_heads", "head_dim")]
+# Notices and not errors, since MindSpeed-LLM's scripts pass some of them.
+IDLE = ["--recompute-mla-up-proj", "--mla-fa-without-pad"]
+IDLE_IN_V4 = [*OPTIONS["mscale"].spellings, *OPTIONS["mscale_all_dim"].spellings, "--mla-mm-split"]
+IDLE_IN_V4 += ["--latent-norm-epsilon", "--kv-lora-rank", "--v-head-dim"]
 V4_SIZES = {
     "sliding_window_size": "Tokens in each query's window, itself among them.",
     "o_groups": "Groups of heads in the output projection. TP must divide it.",
@@ -148,6 +153,9 @@ def check_flags(args: Namespace) -> Iterator[str]:
             yield f"The adapter's indexer does not follow {', '.join(unread)}. Remove it."
         if args.spec[0].partition(".")[0] in ("local", "megatron"):
             yield "Megatron's own specs have no sparse attention here. Remove --spec."
+        idle = {*IDLE, *IDLE_IN_V4 * args.kv_compress}.intersection(typed)
+        if idle := idle | {"core_attn", "mla_up_proj"}.intersection(args.recompute_modules or ()):
+            log_rank_0(f"this model's attention does not read {', '.join(sorted(idle))}.")
         if args.dsa_indexer_loss_coeff and args.lora_target_modules:
             log_rank_0("LoRA freezes the indexer, so --indexer-loss-coeff adds no loss.")
 
@@ -181,7 +189,7 @@ def check_sparse(config: Any) -> Iterator[str]:
     lacks |= {f"{flag_of(x)} of at least 1": getattr(config, x) < 1 for x in SIZES}
     if config.kv_compress:
         lacks |= _lacks_of_v4(config)
-    pattern = spellings.index_pattern(config)
+    pattern = index_pattern(config)
     is_bad = len(pattern) != config.num_layers or set(pattern) - {"F", "S"} or pattern[0] != "F"
     lacks["an F or an S for each layer in --index-topk-pattern, F first"] = is_bad
     lacks["an --index-topk-freq of at least 1"] = config.dsa_indexer_topk_freq < 1
@@ -199,7 +207,7 @@ def _lacks_of_v4(config: Any) -> dict[str, Any]:
         ),
         f"--enable-dsa-indexer for the ratio {INDEXED_RATIO}": INDEXED_RATIO in ratios
         and not config.enable_dsa_indexer,
-        "an indexer in each layer that chooses": "S" in spellings.index_pattern(config),
+        "an indexer in each layer that chooses": "S" in index_pattern(config),
         "--o-groups that divide the heads": config.num_attention_heads % groups,
         f"a --tensor-model-parallel-size that divides --o-groups {groups}": (
             groups % config.tensor_model_parallel_size

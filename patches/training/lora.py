@@ -1,6 +1,6 @@
 """LoRA."""
 
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +12,8 @@ CHECKPOINTING = "megatron.training.checkpointing"
 
 feature.flag(
     "--lora-target-modules",
-    "Freeze the model, and train a low-rank update of the linear layers of these names.",
+    "Freeze the model, and train a low-rank update of the linear layers of these names, Megatron's "
+    "or transformers', or of `all`.",
     config="model",
     nargs="+",
 )
@@ -25,7 +26,12 @@ feature.toggle(
     "Scale the update and add it inside its own matmul. It is never added to the weight.",
     config="model",
 )
-feature.toggle("--lora-ckpt-filter", "Leave the frozen weights out of checkpoints.")
+feature.flag(
+    "--lora-ckpt-filter",
+    "Leave the frozen weights out of checkpoints. That is the default where they were loaded from "
+    "another place, and `--no-lora-ckpt-filter` keeps them.",
+    action=BooleanOptionalAction,
+)
 feature.flag(
     "--lora-load",
     "A checkpoint of adapters, loaded over the base model. Adapters in `--load` come first.",

@@ -13,7 +13,7 @@ feature = Feature("tuning")
 
 FOR_INSTRUCTIONS = ("pack", "neat_pack", "no_pad_to_seq_lengths", "no_shuffle")
 
-feature.flag("--stage", "`sft` tunes on instructions. No other stage is supported.", type=str)
+feature.flag("--stage", "`sft` tunes on instructions, and `dpo` on preference pairs.", type=str)
 feature.toggle("--is-instruction-dataset", "`--stage sft`.", status="alias")
 feature.flag(
     "--output-prefix",
@@ -62,6 +62,7 @@ def find_data(args: Namespace) -> None:
 def allow_varying_lengths(args: Namespace) -> None:
     # Megatron's validation resets its own name for this.
     args.lengths_vary = args.variable_seq_lengths or args.no_pad_to_seq_lengths
+    args.lengths_vary |= args.stage == "dpo"  # A micro-batch has two sequences for each pair.
     if args.lengths_vary and args.moe_token_dispatcher_type == "allgather":
         # Megatron refuses varying lengths with its default dispatcher, even with no experts.
         args.moe_token_dispatcher_type = "alltoall"
@@ -69,8 +70,8 @@ def allow_varying_lengths(args: Namespace) -> None:
 
 @feature.check
 def check_flags(args: Namespace) -> Iterator[str]:
-    if args.stage not in (None, "sft"):
-        yield f"--stage {args.stage} is not supported. Only sft is."
+    if args.stage not in (None, "sft", "dpo"):
+        yield f"--stage {args.stage} is not supported. Only sft and dpo are."
     if args.calculate_per_token_loss and args.no_calculate_per_token_loss:
         yield "--calculate-per-token-loss and its --no- form are both given. Keep one."
     if args.calculate_per_token_loss and args.ddp_average_in_collective:

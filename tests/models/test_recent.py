@@ -135,6 +135,7 @@ def test_vision_weights_and_stacked_experts_come_back_unchanged(tmp_path):
     source, imported, saved, out = (tmp_path / x for x in "abcd")
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
     text = recent.build("qwen3_5_moe_text").config.to_dict()
+    text["mtp_num_hidden_layers"] = 1  # The run has none, so the export writes a new config.
     config = AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision)
     model = AutoModelForImageTextToText.from_config(config).bfloat16()
     config.architectures = [type(model).__name__]
@@ -152,7 +153,8 @@ def test_vision_weights_and_stacked_experts_come_back_unchanged(tmp_path):
     assert command("export-hf", saved, out) == 0
     models.assert_identical(tensors(out), wanted)
     assert (out / "preprocessor_config.json").exists()
-    AutoModelForImageTextToText.from_pretrained(out)
+    written = AutoModelForImageTextToText.from_pretrained(out).config.text_config
+    assert text["rope_parameters"].items() <= written.rope_parameters.items()
     source.rename(tmp_path / "gone")
     assert command("export-hf", imported, tmp_path / "again") == 0
     models.assert_identical(tensors(tmp_path / "again"), wanted)
@@ -268,6 +270,15 @@ def test_a_config_is_written_from_the_options_alone(kind):
     entries = json.loads(recent.build(kind).config.to_json_string())
     family, found = read_config(entries)
     assert write_config(describe(found), {})[0] is family
+
+
+@pytest.mark.parametrize("kind", ["glm_moe_dsa", "qwen3_next"])
+def test_the_first_layer_alone_loads(kind):
+    folder = recent.trained(kind)[0]
+    ours = models.our_losses(1, "--hf-model", folder, NO_TEXT, "--num-layers 1", tokens=TEXT)
+    config = AutoConfig.from_pretrained(folder)
+    config.num_hidden_layers = 1
+    models.assert_close(ours, models.their_losses(folder, TEXT, config=config))
 
 
 def refusals(cases):

@@ -46,11 +46,12 @@ SPARSE = """
     --enable-dsa-indexer --index-topk 6 --index-n-heads 16 --q-lora-rank 16 --kv-lora-rank 512
     --qk-pos-emb-head-dim 64 --indexer-loss-coeff 0
 """
+# Larger weights make the streams differ as in a wide model. Equal ones give their head no gradient.
 V4 = """
     --kv-compress --enable-mhc --enable-dsa-indexer --compress-ratios 3 4 --index-topk 99
     --index-n-heads 4 --q-lora-rank 16 --qk-head-dim 16 --o-groups 2 --o-lora-rank 8 --hc-mult 2
     --sliding-window-size 5 --n-hash-layers 1 --first-k-dense-replace -1 --swiglu-limit 10
-    --position-embedding-type deepseek4 --rope-factor 2 --original-seq-len 8
+    --position-embedding-type deepseek4 --rope-factor 2 --original-seq-len 8 --init-method-std 0.2
 """
 
 TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"

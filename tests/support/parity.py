@@ -214,7 +214,8 @@ def named_globally(chunks):
     from megatron.core.utils import unwrap_model
 
     for index, model in enumerate(unwrap_model(chunks)):
-        biases = [each for each in model.named_buffers() if each[0].endswith(".expert_bias")]
+        stored = model.state_dict()
+        biases = [x for x in model.named_buffers() if "expert_bias" in x[0] and x[0] in stored]
         for name, parameter in (*model.named_parameters(), *biases):
             name = local_norm_name(name)
             name = re.sub(r"experts\.(linear_fc.\.\D+)(\d+)$", r"experts.local_experts.\2.\1", name)

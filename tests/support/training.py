@@ -41,9 +41,9 @@ def words(*flags):
     return result
 
 
-def run_launcher(flags, main="mindspeed_adapter.training.gpt:main"):
+def run_launcher(flags, main="mindspeed_adapter.training.gpt:main", is_verbose=True):
     """On one rank: do as `-m mindspeed_adapter.pretrain_gpt` does."""
-    sys.argv = ["pretrain_gpt.py", *flags]
+    sys.argv = ["pretrain_gpt.py", *flags, *["--verbose"] * is_verbose]
     try:
         launch(main)
     except SystemExit as exit:  # --exit-interval leaves this way.

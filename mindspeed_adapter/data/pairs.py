@@ -1,0 +1,93 @@
+"""Preference pairs, each as two conversations in which only the last answer is trained."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from mindspeed_adapter.data import turns
+from mindspeed_adapter.data.conversations import (
+    ALPACA,
+    OPENAI,
+    Conversation,
+    conversations,
+    find_column,
+    no_column,
+)
+from mindspeed_adapter.data.rows import Row
+from mindspeed_adapter.errors import AdapterError
+
+HANDLERS = ("AlpacaStylePairwiseHandler", "SharegptStylePairwiseHandler")
+# What `--map-keys` can set, and the columns that each reads by default, the first that is there.
+COLUMNS = {
+    "messages": ("conversations", "messages"),
+    "prompt": ("instruction", "prompt", "question"),
+    "chosen": ("chosen", "response", "output"),
+    "rejected": ("rejected", "rejected_response"),
+}
+
+
+def _column(row: Row, key: str, given: dict[str, Any]) -> str | None:
+    names = (given[key],) if key in given else COLUMNS[key]
+    return next(filter(None, (find_column(row.values, name) for name in names)), None)
+
+
+def choose_handler(first: Row, given: dict[str, Any]) -> str | None:
+    """None if the row is no pair, or if `--map-keys` takes one answer of it."""
+    if "response" in given or not _column(first, "rejected", given):
+        return None
+    return HANDLERS[bool(_column(first, "messages", given))]
+
+
+def pairs(rows: Iterable[Row], given: dict[str, Any], unused: set[str]) -> Iterator[Conversation]:
+    """Chosen and rejected take turns."""
+    sides = (side for row in rows for side in _sides(row, given))
+    if (first := next(sides, None)) is None:
+        return
+    keys = {key: name for key, name in given.items() if key not in COLUMNS}
+    handler = OPENAI if "messages" in first.values else ALPACA
+    for sample in conversations(chain([first], sides), handler, keys, unused):
+        *earlier, last = sample.messages or [{"role": "user", "content": ""}]
+        is_answered = last["role"] == "assistant"
+        untrained = [message | {"weight": 0} for message in earlier]
+        yield replace(sample, messages=[*untrained, last] if is_answered else [])
+
+
+def _sides(row: Row, given: dict[str, Any]) -> Iterator[Row]:
+    rest = dict(row.values)
+    found = {key: rest.pop(name) for key in COLUMNS if (name := _column(row, key, given))}
+    # ms-swift leaves the chosen answer in the conversation.
+    needed = ["rejected", *["chosen"] * ("messages" not in found)]
+    if missing := [key for key in needed if key not in found]:
+        raise no_column(row.place, given.get(missing[0], missing[0]), row.values)
+    has_turns = any(isinstance(value, list | dict) for value in found.values())
+    if not has_turns and "messages" not in found:
+        if "prompt" not in found:
+            raise no_column(row.place, given.get("prompt", "instruction"), row.values)
+        for side in ("chosen", "rejected"):
+            yield Row(row.place, rest | {"instruction": found["prompt"], "output": found[side]})
+        return
+    tags = given.get("tags") or {}
+    try:
+        if "messages" in found:
+            prompt = turns.as_list(found["messages"], "the conversation")
+        else:
+            prompt = _turns(found.get("prompt") or [], "user", tags)
+        if "chosen" not in found:
+            prompt, found["chosen"] = prompt[:-1], prompt[-1:]
+        for side in ("chosen", "rejected"):
+            answer = _turns(found[side], "assistant", tags)
+            # An answer of several turns is the whole conversation, as in UltraFeedback.
+            is_whole = len(answer) > 1 and not isinstance(found.get("prompt", ""), list)
+            is_whole &= "messages" not in found or answer[:1] == prompt[:1]
+            yield Row(row.place, rest | {"messages": answer if is_whole else prompt + answer})
+    except ValueError as error:
+        raise AdapterError(f"{row.place}: {error}") from error
+
+
+def _turns(value: Any, role: str, tags: dict[str, str]) -> list:
+    if isinstance(value, str) and value.lstrip().startswith(('{"from"', '{"role"', '[{"')):
+        value = turns.decode_cell(value, "an answer")  # A turn in a CSV cell.
+    if isinstance(value, list | dict):
+        return value if isinstance(value, list) else [value]
+    return [{tags.get("role_tag", "role"): role, tags.get("content_tag", "content"): value}]

@@ -1,0 +1,39 @@
+"""`--enable-mg2hf-convert`: each checkpoint is exported by a process beside the training."""
+
+import os
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.messages import logger
+
+_running: list[tuple[subprocess.Popen, Path]] = []
+_failures: list[str] = []
+
+
+def start(args: Namespace, checkpoint: Path, iteration: int) -> None:
+    """Once the checkpoint is whole."""
+    if args.rank or (args.only_convert_last_checkpoint and iteration != args.train_iters):
+        return
+    folder = Path(args.hf_save_dir or args.save, f"mg2hf_iteration{iteration}")
+    command = [sys.executable, "-m", "mindspeed_adapter", "export-hf", str(checkpoint), str(folder)]
+    command += ["--hf-model", args.hf_cfg_dir] if args.hf_cfg_dir else []
+    environ = {name: x for name, x in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
+    alone = environ | {"TQDM_DISABLE": "1", "MINDSPEED_ADAPTER_PLATFORM": "cpu"}
+    _running.append((subprocess.Popen(command, env=alone), folder))
+
+
+def finish() -> None:
+    """Before a save, which may delete the checkpoint that is being read. Training goes on."""
+    while _running:
+        process, folder = _running.pop()
+        if process.wait():
+            _failures.append(f"The export to {folder} failed. Its checkpoint is whole.")
+            logger.warning(_failures[-1])
+
+
+def wait() -> None:
+    finish()
+    raise_problems([_failures.pop() for _ in list(_failures)])
