@@ -10,7 +10,7 @@ PYTEST = $(BIN)/python $(PYTEST_WRAPPER) -m pytest --numprocesses 2 --dist loadf
 # The newest release of each older minor one. `MEGATRON=0.19.2 make test` takes that release.
 OTHERS = $(shell $(BIN)/python -c 'from tests.support.releases import OTHERS; print(*OTHERS)')
 
-.PHONY: venv demo test recipes test-releases test-all test-npu peers bench lint docs lock
+.PHONY: venv demo test recipes test-releases test-all test-npu test-cuda peers bench lint docs lock
 
 venv: $(READY)
 
@@ -52,6 +52,11 @@ test-all: venv
 # The whole NPU lane on each chip. `make test-npu TORCH=2.12.0` takes that torch and its torch_npu.
 test-npu: venv
 	NPU_CHIPS='A2 A5' $(PYTEST) -m '' tests/npu tests/test_recipes.py
+
+# What one GPU can show.
+test-cuda: venv
+	TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/platforms/test_one_rank.py tests/optim \
+		tests/test_parity.py tests/rl/test_offload.py tests/rl/test_trainer.py
 
 # Other projects' published wheels, each in an environment of its own.
 peers: venv

@@ -71,8 +71,8 @@ def find(
             whole = (experts, 2 * blocks * width, rows)
             yield own, Quantized(name, f"{own}_scales", whole, shape[:3], None)
         elif dtypes[name] in BYTES and name.endswith(".weight") and len(shape) == 2:
-            whole = (shape[0], 2 * shape[1])
-            yield name, Quantized(name, beside, whole, (shape[0], whole[1] // FP4_BLOCK), None)
+            rows, width = shape[0], 2 * shape[1]
+            yield name, Quantized(name, beside, (rows, width), (rows, width // FP4_BLOCK), None)
 
 
 def _factors(scales: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def _read(config: Any, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor)
     return tuple(x.to(streams.dtype) for x in (summed, 2 * others[0].sigmoid(), mix))
 
 
-def _write(streams: Tensor, writes: Tensor, mix: Tensor, output: Tensor) -> Tensor:
+def _write(output: Tensor, streams: Tensor, writes: Tensor, mix: Tensor) -> Tensor:
     mixed = mix.mT @ streams.unflatten(2, (writes.shape[2], -1))
     return torch.addcmul(mixed, writes[..., None], output[:, :, None]).flatten(2)
 
@@ -80,7 +80,7 @@ class HyperLayer(TransformerLayer):
 
         def add(is_last: bool, output_and_bias: tuple, _: Tensor, dropout: float) -> Tensor:
             output = F.dropout(output_and_bias[0], dropout, self.training)
-            streams = _write(*pending.pop(), output)
+            streams = _write(output, *pending.pop())
             if is_last:
                 return streams
             summed, *weights = self.hc_ffn(streams)

@@ -65,7 +65,8 @@ class Indexer(MegatronModule):
     ) -> Tensor:
         """attention: [S / CP, B, K], of this rank's heads. The loss is a mean over real tokens."""
         config, groups = self.config, (sequence.cp, sequence.sp)
-        losses = indexer_loss(*chosen, sequence.own(summed(attention, sequence.tp)))
+        q, k, w, indices = chosen
+        losses = indexer_loss(q, k, w, indices, sequence.own(summed(attention, sequence.tp)))
         real = torch.ones_like(losses) if padding is None else (~padding.T).to(losses)
         loss, count = config.dsa_indexer_loss_coeff * (losses * real).sum(), real.sum()
         sums = torch.stack((loss.detach(), count))

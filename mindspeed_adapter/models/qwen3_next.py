@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspeed_adapter.models import converters, decoder, moe_converters, qwen
 from mindspeed_adapter.models.family import Converter
-from mindspeed_adapter.models.weights import WeightMapping, runs
+from mindspeed_adapter.models.weights import View, WeightMapping, runs
 
 KINDS = ("full_attention", "linear_attention")
 PREDICTION = {
@@ -33,7 +33,8 @@ def _mixer(tensors: dict[str, tuple[str, ...]], args: Namespace) -> decoder.Weig
     )
     keys, values = key_heads * args.linear_key_head_dim, heads * args.linear_value_head_dim
     convolved = {"query": keys, "key": keys, "value": values}
-    rows, views = convolved | {"z": values, "beta": heads, "alpha": heads}, {}
+    rows = convolved | {"z": values, "beta": heads, "alpha": heads}
+    views: dict[str, View] = {}
     for name, held in tensors.items():
         groups = key_heads if tensors is BY_KEY_HEAD else 1
         views |= runs(f"in_proj_{name}.weight", {x: rows[x] for x in held}, groups, hidden)

@@ -162,7 +162,8 @@ class Joining:
             if (view := weight.views.get(name)) is None:
                 found[name] = part
                 continue
-            whole, filled = self.unfinished.pop(view.name, None) or (part.new_empty(view.shape), 0)
+            held = self.unfinished.pop(view.name, None)
+            whole, filled = held or (part.new_empty(view.shape), 0)
             whole = whole.to(torch.promote_types(whole.dtype, part.dtype))  # LoRA merges in fp32.
             target = view.pick(whole if view.expert is None else whole[view.expert])
             target.copy_(part.reshape(target.shape))

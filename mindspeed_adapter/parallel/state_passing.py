@@ -61,7 +61,7 @@ def context_parallel_delta_rule(
     state = added[:1].sum(0)  # As above.
     for at in range(1, len(earlier)):
         state = kept[at] @ state + added[at]
-    return delta_rule(q, *inputs, state, **options)
+    return delta_rule(q, *(*inputs, state), **options)
 
 
 class Gathering:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from mindspeed_adapter.messages import drop_records
 from mindspeed_adapter.patching.swap import swapped
 
 # Each asks for more of Megatron's lines.
@@ -40,8 +41,10 @@ def brief() -> Iterator[None]:
     if any(word.partition("=")[0] in VERBOSE for word in sys.argv[1:]):
         yield
         return
-    logging.getLogger("megatron").setLevel(logging.WARNING)
-    logging.getLogger("torch.distributed.distributed_c10d").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
+    drop_records("megatron.core.models.gpt.gpt_model", "GPTModel IS DEPRECATED")
+    for start in ("RerunStateMachine initialized", "Result validation enabled"):
+        drop_records("megatron.core.rerun_state_machine", start)
     for kind in (DeprecationWarning, FutureWarning):  # They are for whoever calls Megatron.
         warnings.simplefilter("ignore", kind)
     stream = _Brief(sys.stdout)

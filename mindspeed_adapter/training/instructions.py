@@ -54,7 +54,7 @@ def splits(args: Namespace, sizes: list[int | None]) -> list[Sequences | None]:
         if paths:
             samples = read(tuple(paths))
             indices = numpy.flatnonzero(samples.lengths)
-            cuts = indices.searchsorted(samples.starts[1:-1]) if weights else []
+            cuts: Any = indices.searchsorted(samples.starts[1:-1]) if weights else []
             bounds = share or (0, 0) if args.data_path else (0, 1)
             parts = [
                 x[slice(*(round(b * len(x)) for b in bounds))] for x in numpy.split(indices, cuts)

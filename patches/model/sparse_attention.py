@@ -153,9 +153,11 @@ def check_flags(args: Namespace) -> Iterator[str]:
             yield f"The adapter's indexer does not follow {', '.join(unread)}. Remove it."
         if args.spec[0].partition(".")[0] in ("local", "megatron"):
             yield "Megatron's own specs have no sparse attention here. Remove --spec."
-        idle = {*IDLE, *IDLE_IN_V4 * args.kv_compress}.intersection(typed)
-        if idle := idle | {"core_attn", "mla_up_proj"}.intersection(args.recompute_modules or ()):
-            log_rank_0(f"this model's attention does not read {', '.join(sorted(idle))}.")
+        unused = {*IDLE, *IDLE_IN_V4 * args.kv_compress}.intersection(typed)
+        if unused := unused | {"core_attn", "mla_up_proj"}.intersection(
+            args.recompute_modules or ()
+        ):
+            log_rank_0(f"this model's attention does not read {', '.join(sorted(unused))}.")
         if args.dsa_indexer_loss_coeff and args.lora_target_modules:
             log_rank_0("LoRA freezes the indexer, so --indexer-loss-coeff adds no loss.")
 

@@ -72,7 +72,7 @@ def test_an_answer_that_is_marked_is_not_trained(chats, mark):
         (chat_of(Q, A, label=False), "label: It marks a bad answer"),
         (ALPACA | {"kto_tag": 0}, "kto_tag: It marks a bad answer"),
         (chat_of(Q, A, Q, chosen=A, rejected=B), "chosen: .* make them the output or the last"),
-        ({"instruction": "Q", "chosen": "A", "rejected": "B"}, "no training on preference pairs"),
+        ({"instruction": "Q", "chosen": "A", "rejected": "B"}, "preference pairs with --stage dpo"),
         (chat_of(Q, A, rejected_response="B"), "preference pairs"),
         (chat_of(Q, A, Q, response="B"), "response: It must be the conversation's last turn"),
         (chat_of(Q, A, Images=["a.png"]), "images: Only text"),

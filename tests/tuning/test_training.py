@@ -186,7 +186,7 @@ def test_raw_text_pretrains_as_prepared_text_does(flags, model, corpus, tmp_path
 
 def test_bad_flags_are_named_before_any_data_is_prepared(flags, corpus, tmp_path):
     causes = {
-        "--stage dpo": "Only sft is",
+        "--stage kto": "Only sft and dpo are",
         "--data-path nowhere.json": "nowhere.json is no raw file or folder",
         f"--data-path {corpus}/text.jsonl --pack": "--pack needs instruction data",
         f"--data-path {corpus}/text.jsonl --is-instruction-dataset": "holds plain text",
