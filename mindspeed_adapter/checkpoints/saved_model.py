@@ -58,16 +58,13 @@ def find_resumed(args: Namespace) -> Arguments:
     return {}
 
 
-def continue_as(args: Namespace, saved: Arguments) -> None:
-    """What a resume takes beside the model: its data's split, and where frozen weights are."""
-    if args.data_path and args.split is None:
+def continue_as(args: Namespace, saved: Arguments, resumes: bool) -> None:
+    """What a run takes beside the model: a resume's split, and where frozen weights are."""
+    if resumes and args.data_path and args.split is None:
         args.split = saved.get("split")
     base = saved.get("lora_ckpt_filter") and saved.get("lora_base")
-    if base and not (args.hf_model or args.pretrained_checkpoint):
-        if base["checkpoint"]:
-            args.pretrained_checkpoint = str(Path(base["checkpoint"]).parent)
-        else:
-            args.hf_model = saved["hf_origin"]["name"]
+    if base and not (base["checkpoint"] or args.hf_model or args.pretrained_checkpoint):
+        args.hf_model = saved["hf_origin"]["name"]
 
 
 def _described(args: Namespace, saved: Arguments) -> tuple[Namespace, Arguments]:

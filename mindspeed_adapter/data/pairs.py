@@ -1,8 +1,9 @@
-"""Preference pairs, each as two conversations in which only the last answer is trained."""
+"""Preference pairs, each as two conversations. The turns that they share are not trained."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import batched, chain
 from typing import Any
 
 from mindspeed_adapter.data import turns
@@ -46,11 +47,15 @@ def pairs(rows: Iterable[Row], given: dict[str, Any], unused: set[str]) -> Itera
         return
     keys = {key: name for key, name in given.items() if key not in COLUMNS}
     handler = OPENAI if "messages" in first.values else ALPACA
-    for sample in conversations(chain([first], sides), handler, keys, unused):
-        *earlier, last = sample.messages or [{"role": "user", "content": ""}]
-        is_answered = last["role"] == "assistant"
-        untrained = [message | {"weight": 0} for message in earlier]
-        yield replace(sample, messages=[*untrained, last] if is_answered else [])
+    for pair in batched(conversations(chain([first], sides), handler, keys, unused), 2):
+        chosen, rejected = (sample.messages for sample in pair)
+        ends = range(max(min(len(chosen), len(rejected)) - 1, 0))
+        shared = next((n for n in ends if chosen[n] != rejected[n]), len(ends))
+        # A conversation may end in the chosen answer, beside a column that repeats it.
+        is_repeated = shared and chosen[shared - 1] in (chosen[shared], rejected[shared])
+        prompt = [message | {"weight": 0} for message in chosen[: shared - bool(is_repeated)]]
+        for sample in pair:
+            yield replace(sample, messages=prompt + sample.messages[shared:])
 
 
 def _sides(row: Row, given: dict[str, Any]) -> Iterator[Row]:
@@ -60,6 +65,8 @@ def _sides(row: Row, given: dict[str, Any]) -> Iterator[Row]:
     needed = ["rejected", *["chosen"] * ("messages" not in found)]
     if missing := [key for key in needed if key not in found]:
         raise no_column(row.place, given.get(missing[0], missing[0]), row.values)
+    tags = given.get("tags") or {}
+    found = {key: _decoded(value, tags) for key, value in found.items()}
     has_turns = any(isinstance(value, list | dict) for value in found.values())
     if not has_turns and "messages" not in found:
         if "prompt" not in found:
@@ -67,7 +74,6 @@ def _sides(row: Row, given: dict[str, Any]) -> Iterator[Row]:
         for side in ("chosen", "rejected"):
             yield Row(row.place, rest | {"instruction": found["prompt"], "output": found[side]})
         return
-    tags = given.get("tags") or {}
     try:
         if "messages" in found:
             prompt = turns.as_list(found["messages"], "the conversation")
@@ -77,17 +83,35 @@ def _sides(row: Row, given: dict[str, Any]) -> Iterator[Row]:
             prompt, found["chosen"] = prompt[:-1], prompt[-1:]
         for side in ("chosen", "rejected"):
             answer = _turns(found[side], "assistant", tags)
-            # An answer of several turns is the whole conversation, as in UltraFeedback.
-            is_whole = len(answer) > 1 and not isinstance(found.get("prompt", ""), list)
-            is_whole &= "messages" not in found or answer[:1] == prompt[:1]
+            # As in UltraFeedback, an answer may be the whole conversation.
+            openers = (*turns.ROLES["user_tag"], *turns.ROLES["system_tag"])
+            openers += tuple(
+                tags[tag].casefold() for tag in ("user_tag", "system_tag") if tag in tags
+            )
+            is_whole = bool(answer) and _role(answer[0], tags) in openers
             yield Row(row.place, rest | {"messages": answer if is_whole else prompt + answer})
     except ValueError as error:
         raise AdapterError(f"{row.place}: {error}") from error
 
 
+def _role(turn: Any, tags: dict[str, str]) -> str:
+    keys = (tags.get("role_tag"), "from", "role") if isinstance(turn, dict) else ()
+    return next((str(turn[key]).strip().casefold() for key in keys if turn.get(key)), "")
+
+
+def _decoded(value: Any, tags: dict[str, str]) -> Any:
+    """Turns in a CSV cell are JSON. Any other JSON is the text of an answer."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            found = turns.decode_cell(value, "a turn")
+            if found and all(
+                _role(x, tags) for x in (found if isinstance(found, list) else [found])
+            ):
+                return found
+    return value
+
+
 def _turns(value: Any, role: str, tags: dict[str, str]) -> list:
-    if isinstance(value, str) and value.lstrip().startswith(('{"from"', '{"role"', '[{"')):
-        value = turns.decode_cell(value, "an answer")  # A turn in a CSV cell.
     if isinstance(value, list | dict):
         return value if isinstance(value, list) else [value]
     return [{tags.get("role_tag", "role"): role, tags.get("content_tag", "content"): value}]

@@ -94,4 +94,5 @@ def _loss(q: Tensor, k: Tensor, w: Tensor, indices: Tensor, attention: Tensor) -
 def _plain_loss(q: Tensor, k: Tensor, w: Tensor, indices: Tensor, attention: Tensor) -> Tensor:
     scores = _scores(q, k, w).gather(2, indices.long().clamp(min=0))
     logs = scores.masked_fill(indices < 0, -torch.inf).log_softmax(-1).masked_fill(indices < 0, 0)
-    return F.kl_div(logs, F.normalize(attention.to(logs), 1, -1), reduction="none").sum(-1)
+    wanted = attention.to(logs) / attention.to(logs).sum(-1, keepdim=True)
+    return (wanted * (wanted.masked_fill(indices < 0, 1).log() - logs)).sum(-1)

@@ -44,7 +44,7 @@ def adopt_model(args: Namespace, needs_weights: bool = True) -> None:
     _adopt_tokenizer(args, source)
 
     needs_weights &= not (checkpoint_exists(args.load) or args.pretrained_checkpoint)
-    if needs_weights:
+    if needs_weights or args.lora_target_modules:  # A checkpoint may have only adapters.
         source.download()
     if needs_weights or source.has_weights():
         try:

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+import time
 from argparse import Namespace
 from pathlib import Path
 
+from mindspeed_adapter.checkpoints.ranks import gather
 from mindspeed_adapter.errors import raise_problems
-from mindspeed_adapter.messages import logger
+from mindspeed_adapter.messages import logger, script_flag
 
 _running: list[tuple[subprocess.Popen, Path]] = []
 _failures: list[str] = []
@@ -26,14 +28,22 @@ def start(args: Namespace, checkpoint: Path, iteration: int) -> None:
 
 
 def finish() -> None:
-    """Before a save, which may delete the checkpoint that is being read. Training goes on."""
+    """Before a save, which may delete the checkpoint that is being read. A collective.
+
+    The ranks meet once a second, so that none waits past the collectives' time limit.
+    """
+    if not script_flag("enable_mg2hf_convert"):
+        return
+    while any(gather(any(process.poll() is None for process, _ in _running))):
+        time.sleep(1)
     while _running:
         process, folder = _running.pop()
-        if process.wait():
+        if process.returncode:
             _failures.append(f"The export to {folder} failed. Its checkpoint is whole.")
             logger.warning(_failures[-1])
 
 
 def wait() -> None:
+    """After the last step."""
     finish()
-    raise_problems([_failures.pop() for _ in list(_failures)])
+    raise_problems(_failures)

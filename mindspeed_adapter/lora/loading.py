@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from megatron.core.utils import unwrap_model
@@ -86,11 +87,23 @@ def load_base_and_adapters(load: Callable[[], Any], chunks: list, args: Namespac
         args.lora_base = getattr(last.saved, "lora_base", None)
         log_rank_0(f"{last.root} holds the frozen weights too. Loading both.")
     else:
-        with swapped(args, ckpt_step=None):
+        with swapped(args, **{"ckpt_step": None} | (_recorded_base(last, args) if has_own else {})):
             _load_base(load, chunks, args, None if has_own else main)
         _check_same_base(last, args)
     with swapped(args, load=last.root), only(chunks, last.has_base, adapters=True):
         return load()
+
+
+def _recorded_base(adapters: Stored, args: Namespace) -> dict[str, Any]:
+    """The arguments that load the iteration that they were trained over, unless one is named."""
+    folder = Path((getattr(adapters.saved, "lora_base", None) or {}).get("checkpoint") or "")
+    is_named = args.pretrained_checkpoint not in (None, args.hf_model)
+    if not (folder.name and all(gather(folder.is_dir()))):
+        return {}
+    if is_named and not is_same(folder.parent, args.pretrained_checkpoint):
+        return {}
+    step = None if folder.name == "release" else int(folder.name.removeprefix("iter_"))
+    return {"pretrained_checkpoint": str(folder.parent), "ckpt_step": step}
 
 
 def _load_base(load: Callable[[], Any], chunks: list, args: Namespace, base: Stored | None) -> Any:

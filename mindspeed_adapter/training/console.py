@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import drop_records
 from mindspeed_adapter.patching.swap import swapped
 
@@ -16,7 +17,7 @@ from mindspeed_adapter.patching.swap import swapped
 VERBOSE = ("--verbose", "--help", "--logging-level", "--timing-log-level", "--log-memory-interval")
 SHOWN = re.compile(
     r"^mindspeed_adapter|\] iteration +\d+/|loss at .*\||successfully (saved|loaded) checkpoint"
-    r"|exiting program|ERROR|could not find|[Uu]nable to load"
+    r"|[Ee]xiting |WARNING|ERROR|could not find|[Uu]nable to load"
 )
 
 
@@ -51,7 +52,8 @@ def brief() -> Iterator[None]:
     try:
         with swapped(sys, stdout=stream):
             yield
-    except SystemExit as exit:
-        if exit.code is None:  # Megatron has given up, and its last lines say why.
+    except (SystemExit, Exception) as error:
+        is_asked = isinstance(error, SystemExit) and error.code in (0, 2)  # argparse's is 2.
+        if not (is_asked or isinstance(error, AdapterError)):  # Megatron's last lines may say why.
             sys.stdout.writelines(stream.dropped)
         raise

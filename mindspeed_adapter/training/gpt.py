@@ -84,10 +84,11 @@ def train(args: Namespace, datasets: Callable) -> None:
             )
     except SystemExit as exit:
         # A conversion that succeeds leaves in the same way as a launch that Megatron gives up.
+        if exit.code == 0:  # It was asked to stop.
+            on_save.wait()
         if exit.code is not None or not args.ckpt_convert_format:
             raise
-    finally:
-        on_save.wait()
+    on_save.wait()
 
 
 def forward_step(samples: Iterator | None, model: torch.nn.Module) -> tuple[Tensor, Callable]:

@@ -50,39 +50,33 @@ class Reference:
             record = _start(args)
             result = load(chunks, *more, **options)
             self._hold(chunks, args, record)
+            _sign(chunks, args, record, None)
         else:
             fresh = [(x, x.clone()) for name, x in tensors_of(chunks) if is_adapter(name)]
             is_needed = not args.lora_target_modules or record["is_other"] or record["has_adapters"]
             if is_needed:
                 _load_from(record, load, chunks, args)
-            self._hold(chunks, args, record, saved if is_needed else None)
+                _sign(chunks, args, record, saved)
+            self._hold(chunks, args, record)
             for x, values in fresh:
                 x.copy_(values)
             result = load(chunks, *more, **options)
-            record = record if is_needed else saved
         args.dpo_reference = record
         return result
 
-    def _hold(self, chunks: list, args: Namespace, record: Any, saved: Any = None) -> None:
+    def _hold(self, chunks: list, args: Namespace, record: Any) -> None:
         """Frozen weights are the policy's own, unless the reference is another model."""
         named = tensors_of(chunks)
         is_whole = not args.lora_target_modules or record["is_other"]
         places = (n for n, (name, _) in enumerate(named) if is_whole or is_adapter(name))
         self.held = {n: named[n][1].to("cpu", copy=True) for n in places}
-        has_factors = any(bool(x.any()) for name, x in named if "lora_B" in name)
-        found = {"fingerprint": fingerprint(chunks, args.unpadded_vocab_size), "fp16": args.fp16}
-        if saved and saved["fp16"] == args.fp16 and saved["fingerprint"] != found["fingerprint"]:
-            raise AdapterError(
-                f"The run's reference model had other weights than those now in {_place(record)}. "
-                "Restore that model, or name it with --ref-model."
-            )
-        record.update(found, has_adapters=any(gather(has_factors)))
 
     @contextmanager
     def in_place_of(self, chunks: list) -> Iterator[None]:
         modes = [chunk.training for chunk in chunks]
         for chunk in chunks:
-            if get_args().overlap_param_gather:  # The last step's update may not have arrived.
+            # The last step's update may not have arrived.
+            if get_args().overlap_param_gather and hasattr(chunk, "start_param_sync"):
                 chunk.start_param_sync(force_sync=True)
             chunk.eval()
         self._exchange(chunks)
@@ -98,6 +92,20 @@ class Reference:
         for place, other in self.held.items():
             self.held[place] = named[place][1].to("cpu", copy=True)
             named[place][1].copy_(other)
+
+
+def _sign(chunks: list, args: Namespace, record: dict[str, Any], saved: Any) -> None:
+    """Add the loaded weights' checksum to `record`. It must be any that was `saved`."""
+    factors = (x for name, x in tensors_of(chunks) if "lora_B" in name)
+    has_adapters = any(gather(any(bool(x.any()) for x in factors)))
+    found = fingerprint(chunks, args.unpadded_vocab_size, has_adapters)
+    # fp16 rounds the same weights otherwise.
+    if saved and saved["fp16"] == args.fp16 and saved["fingerprint"] != found:
+        raise AdapterError(
+            f"The run's reference model had other weights than those now in "
+            f"{record['lora_load'] or _place(record)}. Restore it, or name it with --ref-model."
+        )
+    record.update(fingerprint=found, fp16=args.fp16, has_adapters=has_adapters)
 
 
 def _place(record: dict[str, Any]) -> str:

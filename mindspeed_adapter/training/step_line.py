@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import mpu
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 from megatron.core.transformer.moe.router import Router
 from megatron.training import training
@@ -72,14 +71,13 @@ class _Line:
 
     def _busiest(self) -> float:
         """The most tokens that any layer's expert took, over that layer's mean. A collective."""
-        worst = torch.zeros(1, device=default_device())
-        if self.counts:
-            counts = torch.stack([self.counts.pop(router) for router in list(self.counts)])
-            group = mpu.get_tensor_and_data_parallel_group(with_context_parallel=True)
-            dist.all_reduce(counts, group=group)
-            worst += (counts.amax(1) / counts.mean(1).clamp(min=1e-9)).max()
-        dist.all_reduce(worst, dist.ReduceOp.MAX, mpu.get_pipeline_model_parallel_group())
-        return worst.item()
+        layers, depths = self.args.num_layers, self.args.mtp_num_layers or 0
+        table = torch.zeros(layers + depths, self.args.num_experts, device=default_device())
+        while self.counts:
+            router, counts = self.counts.popitem()
+            table[router.layer_number - 1 + layers * router.is_mtp_layer] += counts
+        dist.all_reduce(table)  # Over the world: any other group would cost HCCL more buffers.
+        return (table.amax(1) / table.mean(1).clamp(min=1e-9)).max().item()
 
     def log(self, training_log: Callable, *more: Any, **given: Any) -> Any:
         whole = get_current_global_batch_size() * self.args.seq_length

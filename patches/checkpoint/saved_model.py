@@ -58,9 +58,8 @@ def take_model_options(original: Callable, args: Any) -> Any:
         # A size that the user gives is the model's own. Megatron's rounding is only padding.
         rows = saved.get("unpadded_vocab_size") or args.padded_vocab_size
         vars(args).setdefault("unpadded_vocab_size", rows)
-        if resumed:
-            saved_model.continue_as(args, resumed)
         if saved:
+            saved_model.continue_as(args, saved, bool(resumed))
             flags.adopt_origin(args, saved)
             saved_model.take(args, saved)
         if args.hf_model or args.enable_hf2mg_convert:

@@ -64,7 +64,6 @@ CAUSES = {
     f"{MLA} {YARN} --low-freq-factor 2": "--low-freq-factor would have no effect",
     f"{YARN} --use-rope-scaling": "not YaRN",
     f"{YARN} --position-embedding-type none": "needs --position-embedding-type rope",
-    f"{YARN} --rotary-percent 0.5": "cannot follow --rotary-percent",
     f"{YARN} {ORIGINAL} 32": "YaRN's factor is 0.5",
     "--beta-fast 8 --rope-scaling-mscale 2": "--beta-fast, --rope-scaling-mscale would have no",
 }

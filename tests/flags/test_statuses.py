@@ -19,7 +19,7 @@ from mindspeed_adapter import cli
 cli.main(["flags", "--json"])
 assert "torch" not in sys.modules
 """
-REFUSED = "--tp-2d --tp-x 2 --compress-ratios 4 128 --rope-factor 4 --fp8-format e4m3"
+REFUSED = "--tp-2d --tp-x 2 --long-factor 1 --fp8-format e4m3"
 SPEC = "--spec mindspeed_llm.tasks.models.spec"
 SWAP = "--swap-optimizer --use-distributed-optimizer"
 MAMBA = "--mamba-num-groups 1 --hybrid-layer-pattern"
@@ -59,7 +59,7 @@ def test_one_launch_names_every_refused_flag(validated):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (f"{SPEC}.qwen3_next_spec layer_spec", "the adapter has only"),
+        (f"{SPEC}.longcat_spec layer_spec", "the adapter has only"),
         ("--tokenizer-type Llama2Tokenizer --tokenizer-model nowhere.model", "nowhere.model"),
         ("--enable-hf2mg-convert", "takes its Hugging Face folder from --load"),
         ("--noop-layers 7", "takes some of the places 0 to 1"),
@@ -68,7 +68,7 @@ def test_one_launch_names_every_refused_flag(validated):
 def test_another_fault_hides_no_refusal(validated, fault, message):
     with pytest.raises(AdapterError) as error:
         validated(REFUSED, fault)
-    for text in (message, "--tp-2d, --tp-x are not", "--compress-ratios", "and use --bf16"):
+    for text in (message, "--tp-2d, --tp-x are not", "--long-factor", "and use --bf16"):
         assert text in str(error.value)
 
 

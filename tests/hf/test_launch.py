@@ -74,7 +74,7 @@ def test_python_may_name_the_model(parse, source):
         ("--untie-embeddings-and-output-weights", "--untie.*lm_head.weight is missing"),
         ("--model-type-hf qwen3", "--model-type-hf qwen3 contradicts"),
         ("--load-main-params-from-ckpt --no-load-optim", "needs a checkpoint"),
-        ("--enable-mg2hf-convert", "export-hf"),
+        ("--enable-mg2hf-convert", "needs a --save folder"),
         ("--tokenizer-type PretrainedFromHF", "has no tokenizer files"),
     ],
 )

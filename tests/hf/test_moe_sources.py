@@ -102,8 +102,8 @@ NAME = "model.layers.1.mlp.experts.5.up_proj.weight"
     ("changes", "message"),
     [
         ({NAME: None}, f"{NAME} is missing"),
-        ({f"{NAME}_scale_inv": None}, f"no matrix with a {NAME}_scale_inv"),
-        ({f"{NAME}_scale_inv": torch.ones(7, 2)}, "gives [2, 7]"),
+        ({f"{NAME}_scale_inv": None}, f"its {NAME}_scale_inv is missing"),
+        ({f"{NAME}_scale_inv": torch.ones(7, 2)}, "factors have the shape [2, 7]"),
         ({NAME: torch.ones(12, 32)}, f"has the tensor {NAME}_scale_inv"),
     ],
 )

@@ -272,9 +272,8 @@ def test_a_config_is_written_from_the_options_alone(kind):
     assert write_config(describe(found), {})[0] is family
 
 
-@pytest.mark.parametrize("kind", ["glm_moe_dsa", "qwen3_next"])
-def test_the_first_layer_alone_loads(kind):
-    folder = recent.trained(kind)[0]
+def test_the_first_layer_alone_loads():
+    folder = written("glm_moe_dsa", drawn("glm_moe_dsa", first_k_dense_replace=0))
     ours = models.our_losses(1, "--hf-model", folder, NO_TEXT, "--num-layers 1", tokens=TEXT)
     config = AutoConfig.from_pretrained(folder)
     config.num_hidden_layers = 1

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from argparse import Namespace
 
 import pytest
 import torch
@@ -108,7 +109,7 @@ def test_collectives_reach_real_peers():
 
 def broadcast_an_update():
     rank, store = int(os.environ["RANK"]), next(dist.rendezvous("env://"))[0]
-    channel = Channel(store, 0, rank, 2, 900)
+    channel = Channel(Namespace(rollout_timeout=900, colocate=False), store, 0, rank, 2)
     if rank == 0:
         return channel.send(b"weights"), channel.send(b"")
     return bytes(channel.receive()), channel.receive(), os.environ["HCCL_EXEC_TIMEOUT"]

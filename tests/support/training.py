@@ -43,7 +43,7 @@ def words(*flags):
 
 def run_launcher(flags, main="mindspeed_adapter.training.gpt:main", is_verbose=True):
     """On one rank: do as `-m mindspeed_adapter.pretrain_gpt` does."""
-    sys.argv = ["pretrain_gpt.py", *flags, *["--verbose"] * is_verbose]
+    sys.argv = ["pretrain_gpt.py", *flags, *["--verbose"] * (is_verbose and ".gpt:" in main)]
     try:
         launch(main)
     except SystemExit as exit:  # --exit-interval leaves this way.

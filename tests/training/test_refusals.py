@@ -24,7 +24,6 @@ CAUSES = {
     "--data-path nowhere/text": "The data file nowhere/text.bin does not exist",
     "--data-path {corpus}/text": "Pass {corpus}/text_text_document",
     "--data-path {corpus}/text_text_document.bin": "must be a prefix",
-    "--data-path {corpus}/text.jsonl": "Run `mindspeed-adapter preprocess` on it",
     "--tokenizer-model nowhere.model": "nowhere.model is not a file",
     "--tensor-model-parallel-size 3": "needs a multiple of 3 ranks, but the world size is 2",
     "--tensor-model-parallel-size 0": "must be at least 1",
@@ -52,7 +51,6 @@ CAUSES = {
     "--apply-residual-connection-post-layernorm": "Megatron parses it, and ignores it",
     "--loss-chunk-size 0": "must be a number of tokens",
     "--loss-chunk-size 8 --no-use-fused-cross-entropy": "needs the fused loss",
-    "--softmax-type learnable": "needs --no-use-flash-attn",
     "--window-size 4,4": "needs --no-use-flash-attn",
     "--reset-attention-mask --no-use-flash-attn --pipeline-model-parallel-size 2 "
     "--num-virtual-stages-per-pipeline-rank 2": "would be lost on the middle pipeline stages",

@@ -159,6 +159,19 @@ def test_a_reference_that_has_changed_is_refused_and_can_be_named(model, flags, 
     assert losses(tune(1, flags, "--ref-model", other))[1] != pytest.approx(whole[1], abs=1e-3)
 
 
+def test_tuned_adapters_are_the_reference_of_their_run(model, flags, alpaca, tmp_path):
+    base, tuned, saved = (tmp_path / x for x in "abc")
+    assert command("import-hf", model, base) == 0
+    lora = "--lora-target-modules all --save-interval 1"
+    sft = "--stage sft --dpo-beta 0.1 --num-train-epochs 0.2 --data-path", alpaca
+    tune(1, flags, lora, *sft, "--load", base, "--save", tuned)
+    (tracker := tuned / "latest_checkpointed_iteration.txt").write_text("1")
+    whole = losses(tune(1, flags, lora, "--finetune --load", tuned, "--save", saved))
+    tracker.write_text("2")
+    assert whole[1] == pytest.approx(numpy.log(2))
+    assert losses(tune(1, flags, lora, "--ckpt-step 2 --load", saved)) == {3: whole[3]}
+
+
 def test_experts_validation_and_the_npu_path(model, flags, tmp_path):
     from tests.hf import moe_models
 
@@ -201,6 +214,9 @@ def test_each_spelling_of_a_pair_gives_the_same_data(model, tmp_path):
             "rejected": [turn("user", Q(r)), turn("assistant", B(r))],
         },
     }
+    spellings["f.csv"] = spellings["e.parquet"]
+    spellings["g.json"] = lambda r: spellings["e.parquet"](r) | {"prompt": [turn("user", Q(r))]}
+    spellings["h.json"] = lambda r: spellings["d.jsonl"](r) | {"chosen": A(r)}
     found = []
     for name, spell in spellings.items():
         given = write(tmp_path / name, list(map(spell, rows()))), "--tokenizer-name-or-path", model
@@ -209,13 +225,19 @@ def test_each_spelling_of_a_pair_gives_the_same_data(model, tmp_path):
     assert all(each == found[0] for each in found) and len(found[0][0]) == PAIRS
 
 
-def test_only_the_last_answer_is_trained(model, tmp_path, capsys):
+def test_only_what_follows_the_shared_turns_is_trained(model, tmp_path, capsys):
     row = {"instruction": "Q", "chosen": "A", "rejected": "B", "history": [["X", "Y"]]}
     (tmp_path / "p.json").write_text(json.dumps([row, row | {"rejected": ""}]))
     given = "--input", tmp_path / "p.json", "--tokenizer-name-or-path", model
     assert command("preprocess --output-prefix", tmp_path / "P", *given) == 0
     report = capsys.readouterr().out
     assert re.findall("⟦(.*?)<", report) == ["A", "B"] and "1 samples kept" in report
+    rest = [turn("user", "R"), turn("assistant", '[{"a": 2}]')]
+    row = {name: [turn("assistant", name), *rest] for name in ("chosen", "rejected")}
+    (tmp_path / "p.json").write_text(json.dumps([row | {"prompt": "Q"}]))
+    assert command("preprocess --output-prefix", tmp_path / "P", *given) == 0
+    trained = re.findall("⟦(.*?)<", capsys.readouterr().out)
+    assert trained == ["chosen", '[{"a": 2}]', "rejected", '[{"a": 2}]']
 
 
 def test_mindspeeds_prepared_pairs_train(flags, tmp_path):

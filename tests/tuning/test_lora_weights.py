@@ -98,11 +98,13 @@ def test_adapters_remember_a_base_that_was_trained_further(model, tmp_path):
     flags = words("--hf-model", model, LORA, DENSE, FILTER, saving(tmp_path / "ckpt"), EVERY_STEP)
     ours = our_losses(1, flags, "--pretrained-checkpoint", tmp_path / "full")
     assert_exports(model, tmp_path, ours, adapter=False)
-    with pytest.raises(RankFailed, match="trained over other weights"):
-        our_losses(1, flags, "--load", tmp_path / "ckpt")
+    resumed = words(flags, "--load", tmp_path / "ckpt")
+    assert_close(our_losses(1, resumed, "--ckpt-step 2"), ours)
 
     assert command("export-hf", tmp_path / "full", tmp_path / "base") == 0
     (tmp_path / "full").rename(tmp_path / "moved")
+    with pytest.raises(RankFailed, match="trained over other weights"):
+        our_losses(1, resumed)
     step = tmp_path / "ckpt/iter_0000002"
     assert command("export-hf", step, tmp_path / "again", "--hf-model", tmp_path / "base") == 0
     assert_identical(tensors(tmp_path / "again"), tensors(tmp_path / "merged"))
@@ -179,5 +181,5 @@ def test_frozen_weights_have_no_gradient_buffer_or_master(model):
 
 def test_a_target_that_matches_nothing_lists_the_names(model):
     names = "linear_fc1 linear_fc2 linear_proj linear_qkv"
-    with pytest.raises(RankFailed, match=f"q_proj matches no layer. The model has: {names}"):
-        our_losses(2, "--hf-model", model, LORA, "linear_fc1 q_proj", PP2)
+    with pytest.raises(RankFailed, match=f"q_b_proj matches no layer. The model has: {names}"):
+        our_losses(2, "--hf-model", model, LORA, "linear_fc1 q_b_proj", PP2)
