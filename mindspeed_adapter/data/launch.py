@@ -43,7 +43,7 @@ def find_data(args: Namespace) -> None:
     is_asked = is_asked or getattr(args, "is_launcher", False)
     raw = [p for p in _paths(args) if os.path.exists(p) and not os.path.isfile(f"{p}.idx")]
     raw = [path for path in raw if path == args.output_prefix or not _is_prepared(path)]
-    raw = list(dict.fromkeys(raw)) if is_asked else []
+    raw = [x for x in dict.fromkeys(raw) if is_asked and not x.endswith((".bin", ".idx"))]
     for number, path in enumerate(raw):
         name = os.path.basename(os.path.abspath(path)).partition(".")[0]
         prefix = (args.output_prefix or f"prepared/{name}") + (f"_{number}" if number else "")
