@@ -6,6 +6,7 @@ asked for is imported, so that `--help` does not wait for torch.
 
 import argparse
 import importlib
+import logging
 import sys
 
 from mindspeed_adapter import __version__
@@ -43,6 +44,8 @@ def main(argv: list[str] | None = None) -> int:
             if argv[:1] == [name]:
                 command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
                 command.add_arguments(subparser)
+        for name in ("httpx", "httpx2"):  # Megatron's import has each request to the Hub logged.
+            logging.getLogger(name).setLevel(logging.WARNING)
         with swapped(printer, stream="stdout" if argv[:1] == ["run"] else "stderr"):
             args = parser.parse_args(argv)
             return command.run(args)

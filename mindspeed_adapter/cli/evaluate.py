@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import logging
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -13,6 +14,8 @@ from mindspeed_adapter.cli.table import markdown_table
 from mindspeed_adapter.data.options import positive
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import running
+from mindspeed_adapter.messages import drop_records
+from mindspeed_adapter.patching.swap import swapped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +40,14 @@ def run(args: argparse.Namespace) -> int:
         raise AdapterError("evaluate needs the harness. Run `pip install 'lm-eval[hf]'`.")
     if args.output and not args.output.absolute().parent.is_dir():
         raise AdapterError(f"--output {args.output}: its folder does not exist.")
-    with redirect_stdout(sys.stderr):
+    from lm_eval import evaluator
+
+    # Its notes are about calling it from Python, and it asks git about the working folder.
+    logging.getLogger("lm_eval").setLevel(logging.WARNING)
+    drop_records("lm_eval.models.huggingface", "`pretrained` model kwarg")
+    drop_records("lm_eval.models.huggingface", "Passed an already-initialized")
+    logging.getLogger("lm_eval.api.task").addFilter(lambda x: "--metadata" not in str(x.msg))
+    with redirect_stdout(sys.stderr), swapped(evaluator, get_git_commit_hash=lambda: None):
         rows = _scores(args)
     print(markdown_table([row | {"value": f"{row['value']:.4f}"} for row in rows]))
     if args.output:

@@ -17,7 +17,7 @@ from mindspeed_adapter.patching.swap import swapped
 VERBOSE = ("--verbose", "--help", "--logging-level", "--timing-log-level", "--log-memory-interval")
 SHOWN = re.compile(
     r"^mindspeed_adapter|\] iteration +\d+/|loss at .*\||successfully (saved|loaded) checkpoint"
-    r"|[Ee]xiting |WARNING|ERROR|could not find|[Uu]nable to load"
+    r"|[Ee]xiting |WARNING(?!: one_logger)|ERROR|could not find|[Uu]nable to load"
 )
 
 
