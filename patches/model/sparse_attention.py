@@ -6,7 +6,7 @@ from typing import Any
 
 from mindspeed_adapter.features import Feature
 from mindspeed_adapter.indexers import INDEXED_RATIO, index_pattern
-from mindspeed_adapter.messages import flag_of, log_rank_0
+from mindspeed_adapter.messages import dest_of, flag_of, log_rank_0
 from mindspeed_adapter.models import spellings
 from mindspeed_adapter.models.config import OPTIONS
 
@@ -111,7 +111,8 @@ for _note, _flags in {
     "A norm's weight has the model's dtype and an fp32 main param.": "--init-norm-weight-in-fp32",
 }.items():
     for _flag in _flags.split():
-        feature.toggle(_flag, _note, status="no-effect")
+        # An attribute of its own, since Megatron reads one of these names.
+        feature.toggle(_flag, _note, status="no-effect", dest=f"idle_{dest_of(_flag)}")
 
 
 @feature.wrap(

@@ -52,6 +52,7 @@ V4 = """
     --index-n-heads 4 --q-lora-rank 16 --qk-head-dim 16 --o-groups 2 --o-lora-rank 8 --hc-mult 2
     --sliding-window-size 5 --n-hash-layers 1 --first-k-dense-replace -1 --swiglu-limit 10
     --position-embedding-type deepseek4 --rope-factor 2 --original-seq-len 8 --init-method-std 0.2
+    --use-fused-mhc --use-triton-mhc
 """
 
 TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
