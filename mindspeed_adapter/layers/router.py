@@ -35,6 +35,8 @@ def route(
         return upstream(logits, topk, scaling_factor=scaling_factor, **options)
     options |= {"fused": False, "dense_output": True}
     scale = scaling_factor or 1.0
+    # A replayed or given choice may name an expert twice, which the map counts once.
+    may_repeat = options.get("router_replay") or options.get("precomputed_indices") is not None
     weights, chosen = _choose(upstream, config, at_least_fp32(logits), topk, scale, options)
     if config.fix_router:
         turns = torch.arange(chosen.numel(), device=chosen.device)
@@ -43,8 +45,7 @@ def route(
     probs = torch.zeros_like(logits).scatter(1, chosen, weights)
     routing_map = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
     # The dispatcher need not find them again, unless something makes other tables of these.
-    # A replayed or given choice may name an expert twice, which the map counts once.
-    if not options.get("router_replay") and options.get("precomputed_indices") is None:
+    if not may_repeat:
         vars(routing_map)["top_indices"], vars(probs)["top_values"] = chosen, (chosen, weights)
     return probs, routing_map
 

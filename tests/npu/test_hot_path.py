@@ -32,7 +32,7 @@ def test_the_counts():
         "packed micro-batch under TP, waits": 0,
         "packed micro-batch under TP, launches": 160,
         "micro-batch with one MoE layer, waits": 1,
-        "micro-batch with one MoE layer, launches": 199,
+        "micro-batch with one MoE layer, launches": 193,
     }
     assert all(row["value"] <= 1.5 * row["floor"] for row in rows if row["floor"])
 
