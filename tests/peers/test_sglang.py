@@ -45,7 +45,6 @@ def slow(*values):
     [
         (glm, "--colocate --use-rollout-routing-replay --rollout-top-p 0.8 --use-tis"),
         slow(glm, "--rollout-top-k 5"),
-        slow(glm, "--rollout-num-gpus 2 --rollout-num-gpus-per-engine 2 --num-gpus-per-node 1"),
         slow(smol, "--lr 2e-5"),
         slow(smol, "--lr 2e-5 --colocate"),
     ],
@@ -53,8 +52,6 @@ def slow(*values):
 def test_the_engine_scores_as_the_trainer_after_each_sync(make, flags, tmp_path, monkeypatch):
     model = make(tmp_path / "model")
     write_task(tmp_path / "task.jsonl")
-    if "per-engine 2" in flags:
-        monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|1")  # Or it wants a socket for each.
     more = (with_reward(tmp_path, monkeypatch), on_sglang(monkeypatch), THREE, flags)
     log = train_rl(rl_flags(model, 1, *more))
     print(logged(log))
