@@ -1,7 +1,7 @@
 """A feature: its flags, its checks and its patches, held as data."""
 
 import sys
-from argparse import BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -201,3 +201,10 @@ def beside_refusals(args: Namespace) -> Iterator[None]:
         if refused := refusals(args):
             raise_problems([*refused, str(error)])
         raise
+
+
+def add_choices(parser: ArgumentParser, flag: str, *choices: str) -> ArgumentParser:
+    """Let one of Megatron's flags take more values."""
+    action = parser._option_string_actions[flag]
+    action.choices = [*(action.choices or ()), *choices]
+    return parser

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from mindspeed_adapter.indexers import INDEXED_RATIO
 from mindspeed_adapter.layers.indexer import Indexer
@@ -18,6 +17,7 @@ from mindspeed_adapter.layers.norm import Norm
 from mindspeed_adapter.layers.sharded import Sharded
 from mindspeed_adapter.layers.te.linear import whole_linear
 from mindspeed_adapter.layers.whole_sequence import Batch, WholeSequence
+from mindspeed_adapter.ops.dispatch import recomputed
 from mindspeed_adapter.ops.rope import rope
 from mindspeed_adapter.ops.sparse_attention import attention_by_key, sparse_attention
 from mindspeed_adapter.parallel.layout import TokenLayout
@@ -87,7 +87,7 @@ class Compressor(Sharded):
         places = _places(sequence.layout, sequence.cp.rank(), self.ratio, hidden.device)
         both = torch.cat((self.linear_wkv(hidden)[0], self.linear_wgate(hidden)[0]), -1)
         inputs = (sequence.over_cp(sequence.over_tp(both)), self.ape, places)
-        pooled = checkpoint(_pool, *inputs, use_reentrant=False, preserve_rng_state=False)
+        pooled = recomputed(_pool, *inputs)
         rotate = _rotation(self.config, self.ratio, places.starts)
         return rotate(self.norm(pooled).unsqueeze(2)).squeeze(2)
 

@@ -9,11 +9,11 @@ from megatron.core import tensor_parallel
 from megatron.core.ssm.utils import _split_tensor_factory
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.sharded import Sharded, Weight
 from mindspeed_adapter.layers.token_layout import document_positions
+from mindspeed_adapter.ops.dispatch import recomputed
 from mindspeed_adapter.ops.rms_norm import rms_norm
 from mindspeed_adapter.parallel.state_passing import (
     context_parallel_conv,
@@ -84,9 +84,7 @@ class GatedDeltaNet(Sharded):
         if not config.sequence_parallel:  # Each rank's heads give a part of its gradient.
             weight = tensor_parallel.copy_to_tensor_model_parallel_region(weight, self.tp_group)
         inputs = (out, z, weight, config.layernorm_epsilon)
-        return self.out_proj(
-            checkpoint(_gated, *inputs, use_reentrant=False, preserve_rng_state=False)
-        )
+        return self.out_proj(recomputed(_gated, *inputs))
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict:
         state = super().sharded_state_dict(prefix, *args, **kwargs)

@@ -12,15 +12,13 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerLayer
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.norm import Norm, normalize
 from mindspeed_adapter.layers.sharded import Sharded
 from mindspeed_adapter.layers.te.linear import whole_linear
+from mindspeed_adapter.ops.dispatch import recomputed
 from mindspeed_adapter.patching.swap import swapped
-
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Mixer(Sharded):
@@ -34,7 +32,7 @@ class Mixer(Sharded):
 
     def forward(self, streams: Tensor) -> tuple[Tensor, ...]:
         """Their weighted sum [S, B, H] and, around a sublayer, the weights for `_write`."""
-        return _recomputed(_read, self.config, streams, self.fn, self.base, self.scale)
+        return recomputed(_read, self.config, streams, self.fn, self.base, self.scale)
 
 
 def _read(config: Any, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> tuple:

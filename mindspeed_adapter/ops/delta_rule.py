@@ -15,9 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
-from mindspeed_adapter.ops.dispatch import at_least_fp32
+from mindspeed_adapter.ops.dispatch import at_least_fp32, recomputed
 from mindspeed_adapter.ops.ssd import RESET
 from mindspeed_adapter.ops.ssd_chunks import constant
 
@@ -41,18 +40,14 @@ def delta_rule(
     initial: [b, H, K, V]. starts: [S], true where a document starts from a state of zero.
     Returns [S, b, H, V] in v's dtype.
     """
-    return _recomputed(_output, q, initial, k, v, g, beta, chunk, starts)
+    return recomputed(_output, q, initial, k, v, g, beta, chunk, starts)
 
 
 def transition(
     k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, chunk: int, starts: Tensor | None = None
 ) -> Tensor:
     """[b, H, K, K + V]: P beside N, such that these tokens turn a state h into P h + N."""
-    return _recomputed(_transition, k, v, g, beta, chunk, starts)
-
-
-def _recomputed(function: Any, *inputs: Any) -> Tensor:
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return recomputed(_transition, k, v, g, beta, chunk, starts)
 
 
 class _Chunks(NamedTuple):

@@ -2,8 +2,11 @@
 
 import functools
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from mindspeed_adapter.messages import log_rank_0, logger
 
@@ -39,3 +42,8 @@ def at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
 def _log_once(level: int, operator: str, reason: str) -> None:
     text = f"{operator} runs its fallback: {reason}"
     logger.log(level, text) if level > logging.INFO else log_rank_0(text, level)
+
+
+def recomputed(function: Callable, *inputs: Any) -> Any:
+    """Call `function`, and again in backward. It must draw no random numbers."""
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from mindspeed_adapter.ops.dispatch import at_least_fp32, use_kernel
+from mindspeed_adapter.ops.dispatch import at_least_fp32, recomputed, use_kernel
 from mindspeed_adapter.ops.sparse_attention import HALVES, block_rows, flat_rows
 
 
@@ -83,7 +82,7 @@ def indexer_loss(q: Tensor, k: Tensor, w: Tensor, indices: Tensor, attention: Te
     flat = (*(x.flatten(0, 1) for x in (q, w, attention, indices < 0)), flat_rows(indices))
     table = at_least_fp32(k).flatten(0, 1)
     losses = [
-        checkpoint(_divergence, table, *block, use_reentrant=False, preserve_rng_state=False)
+        recomputed(_divergence, table, *block)
         for block in zip(*(x.split(step) for x in flat), strict=True)
     ]
     return torch.cat(losses).view(indices.shape[:2])

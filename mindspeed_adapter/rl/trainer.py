@@ -14,11 +14,10 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.enums import ModelType
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.utils import get_model_config, unwrap_model
+from megatron.core.utils import get_model_config
 from megatron.training import async_utils, checkpointing, training
 from torch import Tensor
 
-from mindspeed_adapter.checkpoints.names import is_extra_state
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.patching.swap import swapped
@@ -28,6 +27,7 @@ from mindspeed_adapter.rl.batching import share
 from mindspeed_adapter.rl.objective import METRICS, Trajectory, response_loss
 from mindspeed_adapter.rl.scoring import ENTROPY, SAMPLED, SUPPORT, WHOLE, Batch
 from mindspeed_adapter.training.gpt import configure
+from mindspeed_adapter.training.reference import tensors_of
 
 Packs = list[list[Trajectory]]
 Scores = dict[int, Tensor]  # By a sample's `id`. Only the last stage has any.
@@ -163,9 +163,7 @@ class Trainer:
         )
 
     def _tensors(self) -> list[Tensor]:
-        states = (chunk.state_dict() for chunk in unwrap_model(self.model))
-        named = (item for state in states for item in state.items() if item[1] is not None)
-        return list({x.data_ptr(): x for name, x in named if not is_extra_state(name)}.values())
+        return [x for _, x in tensors_of(self.model)]
 
     def _read_reference(self) -> list[Tensor]:
         """It lives on the host, and borrows the model's tensors for its forward passes."""

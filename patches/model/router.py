@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mindspeed_adapter.features import Feature
+from mindspeed_adapter.features import Feature, add_choices
 from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.models import spellings
 from mindspeed_adapter.patching.swap import swapped
@@ -72,10 +72,7 @@ def _balancing(settings: Any) -> list[str]:
     "Parse MindSpeed's balancing types, so that their refusal can name what to pass.",
 )
 def parse_refused_types(original: Callable, parser: ArgumentParser) -> ArgumentParser:
-    parser = original(parser=parser)
-    action = parser._option_string_actions[BALANCING]
-    action.choices = [*(action.choices or ()), *REFUSED_TYPES]
-    return parser
+    return add_choices(original(parser=parser), BALANCING, *REFUSED_TYPES)
 
 
 @feature.refuse

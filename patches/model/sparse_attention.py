@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.features import Feature
+from mindspeed_adapter.features import Feature, add_choices
 from mindspeed_adapter.indexers import INDEXED_RATIO, index_pattern
 from mindspeed_adapter.messages import dest_of, flag_of, log_rank_0
 from mindspeed_adapter.models import spellings
@@ -119,10 +119,7 @@ for _note, _flags in {
     "megatron.training.arguments:_add_network_size_args", "Parse MindSpeed-LLM's `deepseek4`."
 )
 def parse_deepseek4(original: Callable, parser: ArgumentParser) -> ArgumentParser:
-    parser = original(parser=parser)
-    action = parser._option_string_actions["--position-embedding-type"]
-    action.choices = [*(action.choices or ()), "deepseek4"]
-    return parser
+    return add_choices(original(parser=parser), "--position-embedding-type", "deepseek4")
 
 
 @feature.translate

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.features import Feature
+from mindspeed_adapter.features import Feature, add_choices
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("data", is_stock=True)
@@ -28,10 +28,7 @@ feature.toggle(
     "megatron.training.arguments:_add_tokenizer_args", "Accept `--tokenizer-type PretrainedFromHF`."
 )
 def accept_mindspeed_tokenizer(original: Callable, parser: ArgumentParser) -> ArgumentParser:
-    parser = original(parser=parser)
-    action = parser._option_string_actions["--tokenizer-type"]
-    action.choices = [*(action.choices or ()), "PretrainedFromHF"]
-    return parser
+    return add_choices(original(parser=parser), "--tokenizer-type", "PretrainedFromHF")
 
 
 @feature.translate
