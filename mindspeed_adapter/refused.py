@@ -17,27 +17,15 @@ NEEDS_CUDA = "It needs CUDA or NCCL. Remove the flag"
 
 # MindSpeed's, which Megatron lacks. They parse, with any values.
 OF_MINDSPEED = {
-    "DeepSeek-V2's losses over groups of experts are not implemented. Balance the experts "
-    "themselves with --seq-aux, and bound the traffic with --moe-router-group-topk.": """
-        --moe-device-level-aux-loss-coeff:0 --moe-comm-aux-loss-coeff:0""",
-    "There are none of LongCat's scaled latents and experts that return their input. The nearest "
-    "is DeepSeek-V3.": "--enable-mla-scale-q-lora --enable-mla-scale-kv-lora --num-zero-experts",
     "The layers have no such scales. Such a model needs a --spec of your own.": """
         --scale-depth --embedding-multiplier-scale --output-multiplier-scale""",
-    "There is no LongRoPE or dynamic scaling. The nearest is --rope-scaling-type yarn.": """
-        --long-factor --short-factor --long-mscale --short-mscale --longrope-freqs-type
-        --dynamic-factor""",
     "There is no ALiBi. The nearest is --position-embedding-type rope.": """
         --square-alibi-mask --fill-neg-inf""",
     "Biases are in all of a layer's linears or, with --disable-bias-linear --add-qkv-bias, in "
     "Q, K and V alone. Use one of those.": """
-        --add-dense-bias --add-output-layer-bias --skip-bias-add""",
+        --add-dense-bias --add-output-layer-bias""",
     "Layers share no keys or values. The nearest is --group-query-attention.": """
         --share-kvstates --cla-share-factor""",
-    "There is one pipeline schedule with virtual stages, Megatron's. Use "
-    "--num-layers-per-virtual-pipeline-stage.": "--schedules-method",
-    "The schedule does not move recomputation into the pipeline's bubbles. Without the flag, the "
-    "same layers are recomputed during backward.": "--recompute-in-advance --recompute-in-bubble",
     "Tensor parallelism has one dimension. Use --tensor-model-parallel-size with "
     "--sequence-parallel.": "--tp-2d --tp-x --tp-y",
     "There is no LU-LoRA. The nearest is plain LoRA, with --lora-target-modules.": """
@@ -72,7 +60,7 @@ WITHOUT_TE = {
     f"{NEEDS_TE}, and use --moe-routing-trace-path.": "--save-tokens-per-expert-interval",
     f"{NEEDS_TE}, and use --swap-attention.": """
         --cpu-offloading-num-layers --fine-grained-activation-offloading""",
-    f"{NEEDS_TE}, and use --bf16.": "--fp8-format=fp8 --fp4-format=fp4",
+    f"{NEEDS_TE}, and use --bf16.": "--fp4-format=fp4",
     f"{NEEDS_TE}, and use --use-fused-rmsnorm.": "--fused-residual-rmsnorm",
     f"{NEEDS_TE}, and use one --context-parallel-size.": "--hybrid-context-parallel",
     f"{NEEDS_TE}, and use --moe-alltoall-overlap-comm.": "--overlap-moe-expert-parallel-comm",
@@ -129,8 +117,6 @@ OF_SLIME = {
         --train-backend:megatron --custom-model-provider-path --only-train-params-name-list
         --freeze-params-name-list --custom-megatron-before-train-step-hook-path
         --custom-megatron-before-log-prob-hook-path --custom-megatron-init-path""",
-    "There is no dense GLM-4. The nearest is Gemma 2, which has such norms.": """
-        --post-self-attn-layernorm --post-mlp-layernorm""",
     "MTP layers are not trained in RL. Remove it.": "--enable-mtp-training",
     "Use --use-rollout-routing-replay.": "--use-routing-replay",
     "Name a checkpoint's iteration by its folder, in --load or --ref-load.": """
@@ -189,7 +175,7 @@ IN_FRAMEWORKS = {
         --alibi-fusion-attn-type --alibi-diagonal-opposite --pre-tockens:65536 --next-tockens
         --optimizer-selection:fused_adamw --use-ema --quant-grads --quant-states --qad-enable
         --moe-model-type:megatron_moe --moe-use-sinkhorn --noisy-gate-policy
-        --fp8-reuse-quantized-weight --use-dsa-absorb --use-fused-sparse-flash-attention
+        --use-dsa-absorb --use-fused-sparse-flash-attention
         --use-flash-attn-npu-batch-invariant --dist-train --optimized-mbs-list""",
     "Set Megatron's own fields for MLA and YaRN instead.": """
         --multi-head-latent-attention --qk-nope-head-dim --qk-rope-head-dim --yarn-scaling-factor:1

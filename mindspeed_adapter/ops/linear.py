@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_adapter.ops.deferred import deferrable
 from mindspeed_adapter.ops.dispatch import use_kernel
 from mindspeed_adapter.platforms import npu
 
@@ -45,6 +46,7 @@ def weight_gradient(weight: Any, grad: Tensor, x: Tensor) -> Tensor | None:
     return None
 
 
+@deferrable
 def add_product(
     total: Tensor, kernel: str, grad: Tensor, x: Tensor, ends: Tensor | None = None
 ) -> None:
