@@ -19,6 +19,7 @@ COMMANDS = {
     "selftest": "check each operator, and under torchrun the collectives, on this device",
     "flags": "list the launch flags that the adapter adds or changes, each with its status",
     "plan": "check a job's flags and estimate its memory and traffic, with no device or data",
+    "try-scripts": "train MindSpeed-LLM's launch scripts for two steps, made small, on the CPU",
     "patches": "list the patches, or check them against the installed Megatron",
     "preprocess": "turn raw text or instructions into indexed datasets",
     "import-hf": "write a Hugging Face model as a Megatron checkpoint",

@@ -1,0 +1,1 @@
+"""Launch scripts: read as text, made small, and trained on the CPU."""

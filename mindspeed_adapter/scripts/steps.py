@@ -1,0 +1,63 @@
+"""What each process of a trial does."""
+
+import math
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.training import training
+
+from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.importing import import_model
+from mindspeed_adapter.patching.swap import swapped
+from mindspeed_adapter.planner.flags import validate
+from mindspeed_adapter.scripts.files import write_model
+from mindspeed_adapter.scripts.flags import MAINS, STEPS, Flags, as_words
+from mindspeed_adapter.training import gpt
+
+
+def check(flags: Flags) -> None:
+    """Validate the flags as `plan` does."""
+    validate(as_words(flags))
+
+
+def supply_model(flags: Flags) -> None:
+    """Write what `--load` names. Where no family has such a model, nothing could be converted."""
+    args, is_converted = validate(as_words(flags)), "enable-hf2mg-convert" in flags
+    try:
+        write_model(args, " ".join(flags.get("model-type-hf", ())) or None, Path("model"))
+    except AdapterError as error:
+        if is_converted:
+            raise
+        return print(error)
+    if is_converted:
+        shutil.copytree("model", "load")
+    elif "load" in flags:
+        import_model("model", Path("load"), args.mtp_num_layers or 0)
+
+
+def train(launcher: str, flags: Flags) -> None:
+    """Launch, and fail unless each step has a finite loss and this rank's weights change."""
+    train_step, before, norms = training.train_step, {}, []
+
+    def watched(forward: Any, data: Any, model: list, *more: Any, **kwargs: Any) -> Any:
+        if not norms:
+            trained = (x for chunk in model for x in chunk.parameters() if x.requires_grad)
+            before.update({x: x.detach().clone() for x in trained})
+        result = train_step(forward, data, model, *more, **kwargs)
+        losses, is_skipped, norm = result[0], result[1], result[5]
+        if not all(math.isfinite(loss) for loss in losses.values()):
+            raise AdapterError(f"Step {len(norms) + 1} has the losses {losses}.")
+        norms.append(0.0 if is_skipped else 1.0 if norm is None else float(norm))
+        return result
+
+    sys.argv = [launcher, *as_words(flags)]
+    with swapped(training, train_step=watched):
+        getattr(gpt, MAINS[launcher])()
+    if len(norms) != STEPS or not all(0 < norm < math.inf for norm in norms):
+        raise AdapterError(f"It should take {STEPS} steps, and the gradients' norms are {norms}.")
+    if before and all(torch.equal(*pair) for pair in before.items()):
+        raise AdapterError("No weight has changed.")
+    torch.distributed.barrier()  # A rank that leaves closes connections that others may be using.
