@@ -26,18 +26,11 @@ OF_MINDSPEED = {
         --add-dense-bias --add-output-layer-bias""",
     "Layers share no keys or values. The nearest is --group-query-attention.": """
         --share-kvstates --cla-share-factor""",
-    "Tensor parallelism has one dimension. Use --tensor-model-parallel-size with "
-    "--sequence-parallel.": "--tp-2d --tp-x --tp-y",
     "There is no LU-LoRA. The nearest is plain LoRA, with --lora-target-modules.": """
         --lu-lora-final-layer-index --lu-lora-lr --lu-lora-lr-ratio""",
     "There is no quantised training. Use --bf16.": "--qat-scheme",
     "There is no repair of a running job. Use --async-save with a short --save-interval, and "
     "resume.": "--enable-high-availability --enable-hbmfault-repair",
-    "The adapter runs on PyTorch. Remove the flag.": "--ai-framework",
-    "Training generates no text. Run `mindspeed-adapter generate` on the "
-    "checkpoint.": "--max-new-tokens",
-    "Samples are padded on the right, where causal attention needs no mask. Only `right` is "
-    "accepted.": "--tokenizer-padding-side:right",
 }
 EVERYWHERE = {
     "Megatron parses it, and ignores it. Remove the flag.": """

@@ -8,6 +8,7 @@ from typing import Any
 
 from mindspeed_adapter.data.options import RAW_FLAGS, positive
 from mindspeed_adapter.data.preparation import Preparation
+from mindspeed_adapter.data.tokenizer import OF_MINDSPEED
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.messages import logger
 from mindspeed_adapter.refused import IN_PREPROCESS
@@ -80,7 +81,7 @@ def _add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(chat_template=None)
     add(
         "--tokenizer-type",
-        choices=["PretrainedFromHF", *SUPPORTED_TOKENIZERS],
+        choices=[*OF_MINDSPEED, *SUPPORTED_TOKENIZERS],
         default="PretrainedFromHF",
         metavar="TYPE",
         help="one of %(choices)s (default: %(default)s)",

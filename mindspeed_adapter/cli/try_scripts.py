@@ -65,6 +65,10 @@ def run(args: argparse.Namespace) -> int:
         print(_line(path, result), file=sys.stderr if args.json else sys.stdout)
     with tempfile.TemporaryDirectory() as shared, ThreadPoolExecutor(args.jobs) as pool:
         files.write_shared(Path(shared))
+        os.environ |= {
+            "HF_ASSETS_CACHE": shared,
+            "HF_HUB_OFFLINE": "1",
+        }  # The fork server reads them.
         results |= zip(launches, pool.map(try_one, range(len(launches)), launches), strict=True)
     accepted, trained = (sum(x[name] for x in results.values()) for name in ("accepted", "trains"))
     if args.json:

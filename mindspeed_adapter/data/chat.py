@@ -88,7 +88,7 @@ class Chat:
         for extra in sorted(inserted, key=len, reverse=True):
             text = text.replace(extra, "") if extra.strip() else text
         delimiters = {getattr(self.tokenizer, f"{name}_token") for name in ("bos", "eos", "pad")}
-        delimiters |= set(self.added.findall(text))
+        delimiters |= {each for each in self.added.findall(text) if not MARKER.fullmatch(each)}
         delimiters |= {each.strip() for each in headers if not self.added.search(each)}
         self.delimiter = _any_of(each for each in delimiters if each and len(each) > 1)
 

@@ -5,6 +5,7 @@ from argparse import ArgumentTypeError
 from typing import Any
 
 from mindspeed_adapter.data.files import FORMATS
+from mindspeed_adapter.data.prompts import PROMPT_TYPES
 
 FORMAT_NAMES = sorted(set(FORMATS.values()))
 
@@ -59,8 +60,6 @@ def _handler(name: str) -> str | None:
 
 
 def _prompt_type(name: str) -> str:
-    from mindspeed_adapter.data.prompts import PROMPT_TYPES
-
     if name not in PROMPT_TYPES:
         raise ArgumentTypeError(
             f"{name} is not one of {', '.join(PROMPT_TYPES)}. Without the flag, the tokenizer's "
@@ -74,7 +73,7 @@ RAW_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--handler-name": ("The raw data's style. By default, its columns decide.", {"type": _handler}),
     "--map-keys": ("JSON that names the columns of instruction data.", {"type": _keys}),
     "--prompt-type": (
-        "`llama3`, `llama2`, `qwen`, `qwen3` or `deepseek3`. By default, the tokenizer's template.",
+        f"One of {', '.join(PROMPT_TYPES)}. By default, the tokenizer's template.",
         {"type": _prompt_type},
     ),
     "--enable-thinking": (

@@ -5,13 +5,6 @@ NO_TOOLS = """
 {{ raise_exception("this --prompt-type has no tool calls. Remove it, to use the tokenizer's own") }}
 {%- endif -%}
 """
-LLAMA3 = r"""
-{{- bos_token -}}
-{%- for m in messages -%}
-{{ "<|start_header_id|>" + m.role + "<|end_header_id|>\n\n" + m.content + "<|eot_id|>" }}
-{%- endfor -%}
-{{ "<|start_header_id|>assistant<|end_header_id|>\n\n" if add_generation_prompt }}
-"""
 LLAMA2 = r"""
 {%- for m in messages -%}
 {%- if m.role == "assistant" -%}
@@ -22,16 +15,6 @@ LLAMA2 = r"""
 {{ "<<SYS>>\n" + loop.previtem.content + "\n<</SYS>>\n\n" }}
 {%- endif -%}
 {{ m.content + " [/INST]" }}
-{%- endif -%}
-{%- endfor -%}
-"""
-DEEPSEEK3 = r"""
-{{- bos_token -}}
-{%- for m in messages -%}
-{%- if m.role in ("system", "assistant") -%}
-{{ m.content }}{{ eos_token if m.role == "assistant" }}
-{%- else -%}
-{{ "<\uff5cUser\uff5c>" + m.content + "<\uff5cAssistant\uff5c>" }}
 {%- endif -%}
 {%- endfor -%}
 """
@@ -80,11 +63,73 @@ QWEN = r"""
 {{ "<|im_start|>assistant\n" if add_generation_prompt }}
 {{- "<think>\n\n</think>\n\n" if add_generation_prompt and thinks and enable_thinking is false }}
 """
+USER, ASSISTANT = "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"
+IS_REASONED = '"</think>" in m.content'
+DEEPSEEK4 = f"""
+{{%- if enable_thinking -%}}
+{{{{ m.content.removeprefix("<think>") if {IS_REASONED} else "</think>" + m.content }}}}
+{{%- elif {IS_REASONED} -%}}
+{{{{ raise_exception("an answer has reasoning. Pass --enable-thinking true") }}}}
+{{%- else %}}{{{{ m.content }}}}{{% endif %}}"""
 
+
+def _turns(start: str, system: str, user: str, header: str, answer: str, prompt: str = "") -> str:
+    """A template in which `{}` is a turn's text. `prompt` follows the header in generation."""
+    template = (
+        f"{NO_TOOLS}{start}{{% for m in messages %}}{{% if m.role == 'system' %}}{system}"
+        f"{{% elif m.role == 'assistant' %}}{header}{answer}{{% else %}}{user}{{% endif %}}"
+        f"{{% endfor %}}{{% if add_generation_prompt %}}{header}{prompt}{{% endif %}}"
+    )
+    # Jinja would drop a line break that follows a block.
+    return template.replace("{}", "{{ m.content }}").replace("%}\n\n", "%}{{ '\n\n' }}")
+
+
+BOS, ENDED = "{{ bos_token }}", "{}{{ eos_token }}"
+_LLAMA3 = "<|start_header_id|>{}<|end_header_id|>\n\n".format
+_QWEN2 = '{% set default_system, thinks = "You are a helpful assistant.", false %}' + QWEN
+_DEEPSEEK2 = _turns(BOS, "{}\n\n", "User: {}", "\n\nAssistant:", ENDED)
 PROMPT_TYPES = {
-    "llama3": NO_TOOLS + LLAMA3,
+    "llama3": _turns(
+        BOS, *[_LLAMA3("{{ m.role }}") + "{}<|eot_id|>"] * 2, _LLAMA3("assistant"), "{}<|eot_id|>"
+    ),
     "llama2": NO_TOOLS + LLAMA2,
-    "qwen": '{% set default_system, thinks = "You are a helpful assistant.", false %}' + QWEN,
+    "qwen": _QWEN2,
     "qwen3": '{% set default_system, thinks = "", true %}' + QWEN,
-    "deepseek3": NO_TOOLS + DEEPSEEK3,
+    "plm": _QWEN2,
+    "deepseek2": _DEEPSEEK2,
+    "deepseek2-lite": _DEEPSEEK2,
+    "deepseek3": _turns(BOS, "{}", USER + "{}" + ASSISTANT, "", ENDED),
+    "deepseek4": _turns(
+        BOS,
+        "{}",
+        USER + "{}",
+        ASSISTANT + "{{ '<think>' if enable_thinking else '</think>' }}",
+        DEEPSEEK4 + "{{ eos_token }}",
+    ),
+    "gemma": _turns(
+        BOS,
+        "{}",
+        "<start_of_turn>user\n{}<end_of_turn>\n",
+        "<start_of_turn>model\n",
+        "{}<end_of_turn>\n",
+    ),
+    # An answer ends where the next question starts.
+    "glm4_moe": _turns(
+        "[gMASK]<sop>",
+        "<|system|>\n{}",
+        "<|user|>\n{}",
+        "<|assistant|>",
+        f"{{{{ '\n' if {IS_REASONED} else '\n<think></think>\n' }}}}"
+        "{}{{ eos_token if loop.last }}",
+        "{{ '\n<think></think>' if enable_thinking is false }}",
+    ),
+    "bailing_mini": _turns(
+        "",
+        "<role>SYSTEM</role>{}<|role_end|>",
+        "<role>HUMAN</role>{}<|role_end|>",
+        "<role>ASSISTANT</role>",
+        "{}<|role_end|>",
+    ),
+    "magistral": _turns(BOS, "[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]", "[INST]{}[/INST]", "", ENDED),
+    "cpm": _turns(BOS, "{}", "<用户>{}", "<AI>", ENDED),
 }

@@ -1,14 +1,18 @@
 """The tokenizer flags, read the same way by data preparation and by training."""
 
+import hashlib
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mindspeed_adapter.data.disk import locked, publish
 from mindspeed_adapter.data.model_config import reading_config
 from mindspeed_adapter.errors import AdapterError
 
+OF_MINDSPEED = ("PretrainedFromHF", "MagistralTokenizer")
 HUGGING_FACE = ("PretrainedFromHF", "HuggingFaceTokenizer")
 SENTENCEPIECE = ("Llama2Tokenizer", "GPTSentencePieceTokenizer", "SentencePieceTokenizer")
 
@@ -29,7 +33,10 @@ def translate_tokenizer_flags(args: Namespace) -> None:
             f"--tokenizer-name-or-path {name} and --tokenizer-model {model} name different "
             "tokenizers. Give one of them."
         )
-    if kind in HUGGING_FACE or (kind is None and name):
+    if kind == "MagistralTokenizer":
+        args.tokenizer_type, args.tokenizer_name_or_path = "HuggingFaceTokenizer", None
+        args.tokenizer_model = _convert_tekken(Path(model or name or ""))
+    elif kind in HUGGING_FACE or (kind is None and name):
         _check_hugging_face(name or model, getattr(args, "trust_remote_code", False))
         args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", name or model
     elif name and not model:
@@ -85,6 +92,26 @@ def end_of_document(tokenizer: Any) -> int:
             "(eos_token in tokenizer_config.json), or drop the flag."
         )
     return tokenizer.eod
+
+
+def _convert_tekken(path: Path) -> str:
+    """Returns a folder in the Hub's cache of assets, with the same tokenizer for transformers."""
+    from huggingface_hub import cached_assets_path
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    path = path / "tekken.json" if path.is_dir() else path
+    try:
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        home = cached_assets_path("mindspeed_adapter", "tekken")
+        with locked(home / ".lock"), tempfile.TemporaryDirectory(dir=home) as staging:
+            if not (home / digest).exists():
+                convert_tekken_tokenizer(str(path)).save_pretrained(Path(staging, digest))
+                publish([Path(staging, digest)], home)
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+        raise AdapterError(
+            f"--tokenizer-type MagistralTokenizer needs a tekken.json as --tokenizer-model: {error}"
+        ) from error
+    return str(home / digest)
 
 
 def _self_and_parent(path: str) -> tuple[Path, Path]:

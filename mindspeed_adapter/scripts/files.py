@@ -38,7 +38,7 @@ def write_shared(folder: Path) -> None:
     }.items():
         write_json(folder / f"{name}.json", rows)
 
-    markers = set(re.findall(r"<[^<>\s\\]+>|\[/?[A-Z_g]{4,}\]", "".join(PROMPT_TYPES.values())))
+    markers = set(re.findall(r"<[^<>\s]+>|\[/?[A-Z_g]{4,}\]", "".join(PROMPT_TYPES.values())))
     special = ["<unk>", "<s>", "</s>", "<|endoftext|>", *sorted(markers)]
     bpe = tokenizers.ByteLevelBPETokenizer()
     bpe.train_from_iterator(texts, VOCABULARY - 8, show_progress=False, special_tokens=special)

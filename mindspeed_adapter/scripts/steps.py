@@ -1,14 +1,18 @@
 """What each process of a trial does."""
 
+import json
 import math
 import shutil
 import sys
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.training import training
 
+from mindspeed_adapter.data.conversations import TEXT_HANDLER
+from mindspeed_adapter.data.preparation import Preparation
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.importing import import_model
 from mindspeed_adapter.patching.swap import swapped
@@ -23,15 +27,31 @@ def check(flags: Flags) -> None:
     validate(as_words(flags))
 
 
-def supply_model(flags: Flags) -> None:
-    """Write what `--load` names. Where no family has such a model, nothing could be converted."""
-    args, is_converted = validate(as_words(flags)), "enable-hf2mg-convert" in flags
+def supply(flags: Flags) -> None:
+    """Write the data and the model, and the flags to train with, in the working folder."""
+    args = validate(as_words(flags))
+    # A script that names a handler for its kind of data may read raw files.
+    is_text = "".join(flags.get("data-path", ())).endswith("text.json")
+    if "data-path" in flags and args.handler_name in (None, *[TEXT_HANDLER] * (not is_text)):
+        args.handler_name, args.append_eod = None, is_text
+        job = Preparation(flags["data-path"][0], "data", args)
+        job.refresh(None if is_text else args.seq_length)
+        flags["data-path"] = job.outputs if is_text else ["data"]
+    if flags.keys() & {"load", "hf-cfg-dir"}:
+        _supply_model(args, flags)
+    Path("flags.json").write_text(json.dumps(flags))
+
+
+def _supply_model(args: Namespace, flags: Flags) -> None:
+    is_converted = "enable-hf2mg-convert" in flags
     try:
         write_model(args, " ".join(flags.get("model-type-hf", ())) or None, Path("model"))
     except AdapterError as error:
         if is_converted:
             raise
-        return print(error)
+        print(error)  # Nothing could be converted, so its users have no weights either.
+        flags.pop("load", None)
+        return
     if is_converted:
         shutil.copytree("model", "load")
     elif "load" in flags:

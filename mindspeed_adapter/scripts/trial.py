@@ -1,5 +1,6 @@
 """One script, from its text to two steps of training, each part in processes of its own."""
 
+import json
 import multiprocessing
 import os
 import pkgutil
@@ -16,7 +17,7 @@ import torch
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.scripts.files import with_our_paths
-from mindspeed_adapter.scripts.flags import Flags, as_words, fewest_ranks, shrink
+from mindspeed_adapter.scripts.flags import Flags, fewest_ranks, shrink
 
 CONTEXT = multiprocessing.get_context("forkserver")
 OWN_SPECS = ("mindspeed_llm.", "mindspeed_adapter.", "megatron.")
@@ -25,7 +26,6 @@ ENVIRONMENT = {
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCHELASTIC_RESTART_COUNT": "0",
-    "HF_HUB_OFFLINE": "1",
     "WANDB_MODE": "disabled",
 }
 
@@ -45,12 +45,10 @@ def try_launch(launcher: str, given: Flags, shared: Path, folder: Path, seconds:
         real.pop("global-batch-size", None)  # It suits the script's own number of ranks.
         _run("check", (real,), folder, deadline, fewest_ranks(real)[0], 1)
         result["accepted"] = True
-        if flags.keys() & {"load", "hf-cfg-dir"}:
-            _run("supply_model", (flags,), folder, deadline, ranks, 1)
-        if "load" in flags and not (folder / "load").exists():
+        _run("supply", (flags,), folder, deadline, ranks, 1)
+        flags = json.loads((folder / "flags.json").read_text())
+        if "load" in given.keys() - flags.keys():
             result["note"] = "No family has this model, so it starts from random weights."
-            del flags["load"]
-        (folder / "flags.txt").write_text(" ".join(as_words(flags)).replace(" --", "\n--"))
         _run("train", (launcher, flags), folder, deadline, ranks, ranks)
     except AdapterError as error:
         return result | {"note": " ".join(str(error).split())}

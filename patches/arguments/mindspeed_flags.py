@@ -55,3 +55,22 @@ feature.flag(
     status="no-effect",
     type=int,
 )
+feature.flag(
+    "--ai-framework",
+    "It chooses the framework that runs the same model. Here that is PyTorch.",
+    status="no-effect",
+    choices=("pytorch", "mindspore"),
+)
+feature.flag(
+    "--tokenizer-padding-side",
+    "Samples are padded on the right, where causal attention needs no mask. The loss is the same.",
+    status="no-effect",
+    choices=("left", "right"),
+)
+feature.flag("--max-new-tokens", "Training generates no text.", status="no-effect", type=int)
+feature.toggle("--skip-bias-add", "MindSpeed-LLM reads it nowhere either.", status="no-effect")
+feature.toggle(
+    "--enable-share-memory",
+    "It chooses how the documents' lengths reach other ranks, which here is with the batch.",
+    status="no-effect",
+)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mindspeed_adapter.errors import raise_problems
 from mindspeed_adapter.features import WITHOUT_TE_OR_APEX, Feature
-from mindspeed_adapter.messages import flag_of
+from mindspeed_adapter.messages import flag_of, log_rank_0
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature(
@@ -80,7 +80,9 @@ def _dtype(settings: Any, name: str) -> str:
 @feature.translate
 def translate_o2(args: Any) -> None:
     if args.o2_optimizer:
-        args.use_precision_aware_optimizer = True
+        if args.reuse_fp32_param:
+            log_rank_0("--reuse-fp32-param has no effect: --o2-optimizer keeps whole main params.")
+        args.use_precision_aware_optimizer, args.reuse_fp32_param = True, False
         for name in ("exp_avg_dtype", "exp_avg_sq_dtype"):
             if _dtype(args, name) == "fp32":  # Any other was asked for, and is checked below.
                 setattr(args, name, "bf16")

@@ -17,7 +17,6 @@ OWN_MAIN_PARAMS = "keeps main params in its own way"
 CONFLICTS = {
     "optimizer_cpu_offload": "keeps main params on the host",
     "swap_optimizer": "keeps main params on the host",
-    "o2_optimizer": OWN_MAIN_PARAMS,
     "use_precision_aware_optimizer": OWN_MAIN_PARAMS,
     "use_layer_wise_distributed_optimizer": OWN_MAIN_PARAMS,
     "use_megatron_fsdp": OWN_MAIN_PARAMS,
@@ -52,8 +51,6 @@ def check(settings: Any, ddp_config: Any = None) -> Iterator[str]:
             "own. Remove the flag; Transformer Engine has --use-precision-aware-optimizer instead."
         )
     for name, reason in CONFLICTS.items():
-        if name == "use_precision_aware_optimizer" and getattr(settings, "o2_optimizer", False):
-            continue  # The user did not pass it.
         if getattr(settings, name, False) or getattr(ddp_config, name, False):
             other = flag_of(name)
             yield f"{flag} cannot be used with {other}, which {reason}. Remove one of the two."

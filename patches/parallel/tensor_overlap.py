@@ -13,6 +13,11 @@ feature = Feature("tensor-overlap", retire="`--tp-comm-overlap` works without Tr
 
 LAYERS = "megatron.core.tensor_parallel.layers"
 COC = "--use-ascend-coc"
+OVERLAPS_2D = (
+    "--enable-overlap-ag-with-matmul",
+    "--enable-overlap-matmul-with-rs",
+    "--enable-backward-overlap-ag-with-matmul",
+)
 
 feature.toggle(
     COC,
@@ -44,6 +49,18 @@ feature.toggle(
     f"`{COC}`, which covers MLA's up-projections and the other layers.",
     status="alias",
 )
+feature.toggle(
+    "--tp-2d",
+    "`--sequence-parallel` over all TP ranks. Results, and each rank's share of the weights, are "
+    "those of 2D tensor parallelism. Its collectives span the whole group, and so send more.",
+    status="alias",
+)
+for _flag in ("--tp-x", "--tp-y"):
+    feature.flag(
+        _flag, "Their product must be the TP size.", status="no-effect", type=int, default=1
+    )
+for _flag in OVERLAPS_2D:
+    feature.toggle(_flag, f"`{COC}`.", status="alias", dest="use_ascend_coc")
 
 
 def _is_asked(settings: Any) -> bool:
@@ -54,11 +71,20 @@ def _is_asked(settings: Any) -> bool:
 @feature.translate
 def follow_coc_synonyms(args: Namespace) -> None:
     args.use_ascend_coc |= args.mla_up_proj_tp_overlap
+    if args.tp_2d:
+        log_rank_0("--tp-2d runs as --sequence-parallel, in one dimension.")
+        args.sequence_parallel = True
     if args.use_ascend_coc and args.coc_mode in (0, 1):
         log_rank_0(f"--coc-mode {args.coc_mode} switches {COC} off.")
         args.use_ascend_coc, args.coc_parallel_num = False, None
     elif _is_asked(args) and args.tensor_model_parallel_size == 1:
         log_rank_0(f"{COC} has nothing to hide at --tensor-model-parallel-size 1.")
+
+
+@feature.check
+def check_2d(args: Namespace) -> Iterator[str]:
+    if args.tp_x * args.tp_y != (args.tensor_model_parallel_size if args.tp_2d else 1):
+        yield "--tp-x and --tp-y need --tp-2d, and their product must be the TP size."
 
 
 @feature.check

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mindspeed_adapter.data.tokenizer import OF_MINDSPEED, translate_tokenizer_flags
 from mindspeed_adapter.features import Feature, add_choices
 from mindspeed_adapter.patching.swap import swapped
 
@@ -12,7 +13,12 @@ feature = Feature("data", is_stock=True)
 
 BUILDER = "megatron.core.datasets.blended_megatron_dataset_builder:BlendedMegatronDatasetBuilder"
 
-feature.flag("--tokenizer-type", "`PretrainedFromHF` is `HuggingFaceTokenizer`.", status="alias")
+feature.flag(
+    "--tokenizer-type",
+    "`PretrainedFromHF` is `HuggingFaceTokenizer`. So is `MagistralTokenizer`, once transformers "
+    "has converted the tekken.json in `--tokenizer-model`.",
+    status="alias",
+)
 feature.flag("--tokenizer-name-or-path", "`--tokenizer-model`.", status="alias", type=str)
 feature.toggle(
     "--tokenizer-not-use-fast",
@@ -25,16 +31,14 @@ feature.toggle(
 
 
 @feature.wrap(
-    "megatron.training.arguments:_add_tokenizer_args", "Accept `--tokenizer-type PretrainedFromHF`."
+    "megatron.training.arguments:_add_tokenizer_args", "Accept MindSpeed's types of tokenizer."
 )
 def accept_mindspeed_tokenizer(original: Callable, parser: ArgumentParser) -> ArgumentParser:
-    return add_choices(original(parser=parser), "--tokenizer-type", "PretrainedFromHF")
+    return add_choices(original(parser=parser), "--tokenizer-type", *OF_MINDSPEED)
 
 
 @feature.translate
 def translate_tokenizer(args: Namespace) -> None:
-    from mindspeed_adapter.data.tokenizer import translate_tokenizer_flags
-
     translate_tokenizer_flags(args)
 
 

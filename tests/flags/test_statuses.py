@@ -19,7 +19,7 @@ from mindspeed_adapter import cli
 cli.main(["flags", "--json"])
 assert "torch" not in sys.modules
 """
-REFUSED = "--tp-2d --tp-x 2 --long-factor 1 --fp8-format e4m3"
+REFUSED = "--lu-lora-lr 1 --lu-lora-lr-ratio 2 --scale-depth 1 --fp4-format e2m1"
 SPEC = "--spec mindspeed_llm.tasks.models.spec"
 SWAP = "--swap-optimizer --use-distributed-optimizer"
 MAMBA = "--mamba-num-groups 1 --hybrid-layer-pattern"
@@ -59,7 +59,7 @@ def test_one_launch_names_every_refused_flag(validated):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (f"{SPEC}.longcat_spec layer_spec", "the adapter has only"),
+        (f"{SPEC}.grok_spec layer_spec", "the adapter has only"),
         ("--tokenizer-type Llama2Tokenizer --tokenizer-model nowhere.model", "nowhere.model"),
         ("--enable-hf2mg-convert", "takes its Hugging Face folder from --load"),
         ("--noop-layers 7", "takes some of the places 0 to 1"),
@@ -68,15 +68,20 @@ def test_one_launch_names_every_refused_flag(validated):
 def test_another_fault_hides_no_refusal(validated, fault, message):
     with pytest.raises(AdapterError) as error:
         validated(REFUSED, fault)
-    for text in (message, "--tp-2d, --tp-x are not", "--long-factor", "and use --bf16"):
+    for text in (
+        message,
+        "--lu-lora-lr, --lu-lora-lr-ratio are not",
+        "--scale-depth",
+        "and use --bf16",
+    ):
         assert text in str(error.value)
 
 
 def test_nor_does_a_value_that_does_not_parse(validated, capsys):
     with pytest.raises(SystemExit):
-        validated(REFUSED, "--rope-scaling-type longrope --tokenizer-padding-side right")
+        validated(REFUSED, "--rope-scaling-type other --loss-type policy_loss")
     message = capsys.readouterr().err
-    assert "longrope" in message and "--tokenizer-padding-side" not in message
+    assert "other" in message and "--loss-type" not in message
     assert all(word in message for word in REFUSED.split() if word.startswith("--"))
 
 
@@ -85,9 +90,10 @@ def test_nor_does_a_value_that_does_not_parse(validated, capsys):
     [
         ("--use-glm-rope --partial-rotary-factor 0.5", "--rotary-interleaved --rotary-percent 0.5"),
         ("--add-rmsnorm-offset --partial-rotary-factor 0", "--apply-layernorm-1p"),
+        ("--enable-overlap-matmul-with-rs", "--use-ascend-coc"),
         ("--cp-attention-mask-type general", "--attention-mask-type general"),
         ("--loss-compute-mode chunk", "--loss-chunk-size 1024"),
-        ("--loss-compute-mode default --loss-chunk-size 8 --tokenizer-padding-side right", ""),
+        ("--loss-compute-mode default --loss-chunk-size 8", ""),
         (f"{SPEC}.qwen3_spec layer_spec", "--spec mindspeed_adapter.specs.llama_spec layer_spec"),
     ],
 )
@@ -95,7 +101,6 @@ def test_an_alias_gives_the_same_arguments(validated, theirs, ours):
     found, wanted = vars(validated(theirs)), vars(validated(ours))
     assert {dest for dest in wanted if found[dest] != wanted[dest]} <= {
         "loss_compute_mode",
-        "refused_tokenizer_padding_side",
     }
 
 
@@ -105,13 +110,13 @@ def test_an_alias_gives_the_same_arguments(validated, theirs, ours):
         ("--fix-sub-seq-length 4", "needs --reset-attention-mask"),
         ("--fix-sub-seq-length 4 --reset-attention-mask --no-use-flash-attn", "flash attention"),
         ("--fix-sub-seq-length 17 --reset-attention-mask", "is above --seq-length 16"),
-        ("--tokenizer-padding-side left", "Only `right`"),
+        ("--tp-x 2", "need --tp-2d"),
+        ("--tp-2d --tp-x 2", "their product must be the TP size"),
         ("--overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-grads", "h2d, --no-pin-cpu-grads would"),
         (f"{SWAP} --optimizer-offload-fraction 0.5", "Add --optimizer-cpu-offload"),
         ("--swap-optimizer-times 4", "Add --swap-optimizer"),
         ("--exp-avg-dtype bf16", "must be fp32 without --use-precision-aware-optimizer"),
         (f"{SWAP} --o2-optimizer --exp-avg-dtype fp8", "--exp-avg-dtype fp8 needs"),
-        ("--use-distributed-optimizer --bf16 --o2-optimizer --reuse-fp32-param", "^--reuse.* --o2"),
         ("--swap-modules input_norm", "Add --swap-attention"),
         (f"{MAMBA} M- --swap-attention", "the stack has no attention"),
         (f"{MAMBA} M* --swap-attention --recompute-num-layers 1", "cannot choose the MLPs"),
@@ -128,6 +133,7 @@ def test_a_flag_that_could_not_work_is_an_error(validated, flags, message):
     ("flags", "message"),
     [
         (f"--swap-attention {UNIFORM}", "nothing to swap"),
+        ("--use-distributed-optimizer --bf16 --o2-optimizer --reuse-fp32-param", "has no effect"),
         ("--profile-level level1", "nothing is traced, despite --profile-level"),
     ],
 )

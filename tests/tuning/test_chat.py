@@ -7,6 +7,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 
 from mindspeed_adapter.data.chat import Chat
 from mindspeed_adapter.data.instructions import marked
+from mindspeed_adapter.data.prompts import PROMPT_TYPES
 from mindspeed_adapter.errors import AdapterError
 from tests.tuning.data import ASSISTANT, CHATML, SPECIAL, USER
 
@@ -21,15 +22,30 @@ RENDERED = {
     "deepseek3": f"<s>S{USER}Q{ASSISTANT}⟦A</s>⟧{USER}R{ASSISTANT}⟦B</s>⟧",
     "qwen": f"{QWEN_TURNS}⟦B{END}⟧\n",
     "qwen3": f"{QWEN_TURNS}<think>\n\n</think>\n\n⟦B{END}⟧\n",
+    "plm": f"{QWEN_TURNS}⟦B{END}⟧\n",
+    "deepseek2": "<s>S\n\nUser: Q\n\nAssistant:⟦A</s>⟧User: R\n\nAssistant:⟦B</s>⟧",
+    "deepseek4": f"<s>S{USER}Q{ASSISTANT}</think>⟦A</s>⟧{USER}R{ASSISTANT}</think>⟦B</s>⟧",
+    "gemma": "<s>S<start_of_turn>user\nQ<end_of_turn>\n<start_of_turn>model\n⟦A<end_of_turn>⟧\n"
+    "<start_of_turn>user\nR<end_of_turn>\n<start_of_turn>model\n⟦B<end_of_turn>⟧\n",
+    "glm4_moe": "[gMASK]<sop><|system|>\nS<|user|>\nQ<|assistant|>\n<think></think>\n⟦A<|user|>⟧"
+    "\nR<|assistant|>\n<think></think>\n⟦B</s>⟧",
+    "bailing_mini": "<role>SYSTEM</role>S<|role_end|><role>HUMAN</role>Q<|role_end|>"
+    "<role>ASSISTANT</role>⟦A<|role_end|>⟧<role>HUMAN</role>R<|role_end|>"
+    "<role>ASSISTANT</role>⟦B<|role_end|>⟧",
+    "magistral": "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]Q[/INST]⟦A</s>⟧[INST]R[/INST]⟦B</s>⟧",
+    "cpm": "<s>S<用户>Q<AI>⟦A</s>⟧<用户>R<AI>⟦B</s>⟧",
     None: f"{QWEN_TURNS}⟦B{END}⟧\n",
 }
+RENDERED["deepseek2-lite"] = RENDERED["deepseek2"]
 SYSTEM = {"role": "system", "content": "S"}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 
 
 @pytest.fixture(scope="module")
 def tokenizer(model):
-    return AutoTokenizer.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<end_of_turn>", "<|user|>", "<|role_end|>"], special_tokens=True)
+    return tokenizer
 
 
 def turns(*texts):
@@ -42,7 +58,7 @@ def shown(chat, messages, tools=None):
     return marked(chat.tokenizer, ids, trained)
 
 
-@pytest.mark.parametrize("kind", RENDERED)
+@pytest.mark.parametrize("kind", [None, *PROMPT_TYPES])
 def test_each_prompt_type(tokenizer, kind):
     chat, messages = Chat(tokenizer, kind, None), turns("Q", "A", "R", "B")
     messages.insert(0, SYSTEM)
@@ -51,6 +67,22 @@ def test_each_prompt_type(tokenizer, kind):
     assert chat.encode(messages, None)[0].tolist() == tokenizer.encode(
         plain, add_special_tokens=False
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "thinking", "answer", "end"),
+    [
+        ("deepseek4", True, "<think>why</think>A", "<think>⟦why</think>A</s>⟧"),
+        ("deepseek4", True, "A", "<think>⟦</think>A</s>⟧"),
+        ("glm4_moe", None, "<think>why</think>\nA", "<|assistant|>⟦\n<think>why</think>\nA</s>⟧"),
+        ("glm4_moe", True, "A", "<|assistant|>⟦\n<think></think>\nA</s>⟧"),
+        ("glm4_moe", False, "A", "<|assistant|>\n<think></think>\n⟦A</s>⟧"),
+    ],
+)
+def test_reasoning_is_trained_and_the_generation_prompt_is_not(
+    tokenizer, kind, thinking, answer, end
+):
+    assert shown(Chat(tokenizer, kind, thinking), turns("Q", answer)).endswith(end)
 
 
 @given(st.lists(st.text("ab \n<|>é中", min_size=1, max_size=8), min_size=4, max_size=4))
@@ -145,6 +177,8 @@ def test_what_a_template_would_lose_is_refused(tokenizer):
         Chat(tokenizer, "llama3", None).encode(calling, None)
     with pytest.raises(ValueError, match="shows 1 of its 2 answers"):
         Chat(tokenizer, "llama2", None).encode([*turns("Q", "A"), turns("", "B")[1]], None)
+    with pytest.raises(ValueError, match="Pass --enable-thinking true"):
+        Chat(tokenizer, "deepseek4", None).encode(turns("Q", "<think>why</think>A"), None)
     with pytest.raises(AdapterError, match="no chat template"):
         Chat(ByT5Tokenizer(), None, None)
     with pytest.raises(AdapterError, match="--prompt-type qwen cannot be used"):
