@@ -83,6 +83,11 @@ def shrink(given: Flags) -> Flags:
     """Only numbers change, so that each feature and each kind of parallelism stays on."""
     limits = {name: most for most, names in LIMITS.items() for name in names.split()}
     limits |= {"train-iters": STEPS, "lr-decay-iters": STEPS, "num-layers": LAYERS}
+    is_chunked = (
+        size(given, "num-layers-per-virtual-pipeline-stage") > 1 or "schedules-method" in given
+    )
+    if "noop-layers" in given and is_chunked:  # An empty layer must not become an empty chunk.
+        limits |= {"num-layers": 2 * LAYERS, "num-layers-per-virtual-pipeline-stage": 2}
     if "tp-2d" in given:
         limits["tensor-model-parallel-size"] = 4
     if given.get("context-parallel-algo") == ["hybrid_cp_algo"] or "cp-window-size" in given:
