@@ -47,7 +47,7 @@ TRANSLATORS = """
     follow_swiglu_switch follow_coc_synonyms extend_experts_over_tp follow_dispatch_synonyms
     translate_sparse translate_rope translate_window translate_delta translate_experts
     follow_attention_backend
-    find_data allow_varying_lengths validate_one_at_a_time
+    find_data send_only_kept_tokens allow_varying_lengths validate_one_at_a_time
     pack_instead_of_masking translate_for_family follow_compute_mode mark_our_checkpoints
     translate_o2 swap_core_output take_over_async_save take_over_steps
     choose_fast_experts record_the_layers

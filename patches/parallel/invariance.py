@@ -5,11 +5,34 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.features import Feature
-from mindspeed_adapter.messages import script_flag
+from mindspeed_adapter.messages import log_rank_0, script_flag
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("invariance", retire="Megatron's result is the same under any layout.")
 BALANCING = "--moe-router-load-balancing-type"
+
+
+def _is_padded(args: Namespace) -> bool:
+    return args.is_instruction_dataset or bool(args.rollout_batch_size)
+
+
+def _drops_from_parts(args: Namespace) -> bool:
+    """Whether a capacity applies, and a rank's places are not just a micro-batch's tokens."""
+    is_split = args.tensor_model_parallel_size * args.context_parallel_size > 1
+    return args.moe_expert_capacity_factor is not None and (is_split or _is_padded(args))
+
+
+@feature.translate
+def send_only_kept_tokens(args: Namespace) -> None:
+    """Rows that fill a capacity have the weight 0, so only an expert bias would notice them."""
+    if args.moe_router_enable_expert_bias or not _drops_from_parts(args):
+        return
+    if args.moe_pad_expert_input_to_capacity:
+        args.moe_pad_expert_input_to_capacity = False
+        log_rank_0(
+            "--moe-pad-expert-input-to-capacity has no effect under TP or CP, or with padding: "
+            "the capacity is a whole micro-batch's, and only the kept tokens are sent."
+        )
 
 
 @feature.check
@@ -17,14 +40,14 @@ def check_routing(args: Namespace) -> Iterator[str]:
     if not args.num_experts:
         return
     tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
-    is_padded = args.is_instruction_dataset or bool(args.rollout_batch_size)
+    is_padded = _is_padded(args)
     kinds = args.moe_router_load_balancing_type
     by_place = {
         "--moe-pad-expert-input-to-capacity": args.moe_pad_expert_input_to_capacity,
         "--moe-token-drop-policy position": args.moe_token_drop_policy == "position",
     }
     for flag in filter(by_place.get, by_place):
-        if args.moe_expert_capacity_factor is not None and (tp * cp > 1 or is_padded):
+        if _drops_from_parts(args):
             yield f"{flag} would drop other tokens under TP or CP, or with padding. Remove it."
     has_replicas = args.world_size > tp * cp * args.pipeline_model_parallel_size
     if "global_aux_loss" in kinds and (has_replicas or is_padded):

@@ -7,7 +7,7 @@ import torch
 
 from mindspeed_adapter.patching import wrap
 from tests.layouts.compare import assert_same, observe
-from tests.layouts.table import BALANCING, BASE, MOE
+from tests.layouts.table import BALANCING, BASE, MOE, QUICK
 from tests.support.layouts import CP2, EP2, PP2, SP2
 from tests.support.ranks import run_ranks
 from tests.support.training import losses, pretrain, run_launcher, try_each, words
@@ -88,10 +88,22 @@ def test_a_script_may_give_a_padding_mask(data_flags):
     assert len(losses(run_ranks(1, padded_at_the_end, words(BASE, data_flags, MOE, bias)).log)) == 2
 
 
+def test_padding_to_a_capacity_gives_one_ranks_gradients_under_tp(data_flags):
+    padded = "--moe-pad-expert-input-to-capacity --moe-token-dispatcher-type alltoall"
+    layout = "--tensor-model-parallel-size 2 --sequence-parallel"
+    assert_same(words(BASE, data_flags, QUICK["capacity"][0], padded), [(2, layout)])
+
+
+def test_2d_tensor_parallelism_gives_one_ranks_gradients(data_flags):
+    layout = "--tensor-model-parallel-size 2 --tp-2d --tp-y 2 --enable-overlap-ag-with-matmul"
+    assert_same(words(BASE, data_flags, MOE), [(2, layout)])  # Experts need sequence parallelism.
+
+
 def test_what_would_depend_on_the_layout_is_refused(data_flags):
     capacity = f"{CP2} --moe-expert-capacity-factor 1 --moe-token-dispatcher-type alltoall"
+    bias = "--moe-router-score-function sigmoid --moe-router-enable-expert-bias"
     causes = {
-        f"{capacity} --moe-pad-expert-input-to-capacity": "would drop other tokens under TP or CP",
+        f"{capacity} --moe-pad-expert-input-to-capacity {bias}": "would drop other tokens under TP",
         f"{capacity} --moe-token-drop-policy position": "would drop other tokens under TP or CP",
         f"{BALANCING} global_aux_loss": "changes with DP",
         "--rampup-batch-size 4 4 16": "Megatron ignores it",
