@@ -119,7 +119,8 @@ def _layout(args: Any) -> str:
         "VPP": args.virtual_pipeline_model_parallel_size,
         "EP": args.expert_model_parallel_size,
     }
-    return " ".join(f"{k}{size}" for k, size in sizes.items() if (size or 1) > 1) or "TP1 PP1"
+    words = [f"{k}{size}" for k, size in sizes.items() if (size or 1) > 1]
+    return " ".join(words + ["DualPipeV"] * bool(vars(args).get("schedules_method"))) or "TP1 PP1"
 
 
 def _other_optimizer(saved: Any, args: Namespace) -> str | None:

@@ -35,6 +35,15 @@ def fit_rank_file(
     keys = chunk_keys(len(chunks))
     with raise_on_all_ranks():
         stored = sorted(filter(CHUNK.fullmatch, state))
+        is_v = bool(getattr(chunks[0].config, "schedules_method", None))
+        # MindSpeed-LLM's converter need not record the schedule, but the model's end shows it.
+        has_end = any("final_layernorm" in name for name in state.get("model1", ()))
+        if mpu.is_pipeline_first_stage() and len(stored) == 2 and has_end != is_v:
+            raise AdapterError(
+                f"{path} was saved {'without' if is_v else 'with'} --schedules-method dualpipev, "
+                "which decides the layers in a rank's file. Load it so, and save it with "
+                "--ckpt-format torch_dist, which any schedule loads."
+            )
         if set(stored) != set(keys):
             raise AdapterError(
                 f"{path} holds {len(stored)} virtual stage(s) {stored}, and the model has "

@@ -2,19 +2,25 @@
 
 import copy
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import random
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from torch import Tensor
+from torch.utils.checkpoint import detach_variable
+
+# What stands for Megatron's `checkpoint` in the forward pass that this thread is running.
+checkpoint: ContextVar[Callable | None] = ContextVar("checkpoint", default=None)
 
 
-def turn_to_recompute(config: Any, index: int, vp_stage: int | None) -> int:
+def turn_to_recompute(config: Any, index: int, vp_stage: int | None, by_rank: bool = False) -> int:
     """How many layers are chosen before the `index`-th of this stage.
 
     Counted for a whole rank, the first layer of every virtual stage comes before any second one.
     """
-    if not config.enable_recompute_layers_per_pp_rank or vp_stage is None:
+    if not (by_rank or config.enable_recompute_layers_per_pp_rank) or vp_stage is None:
         return index
     return sum(
         min(get_num_layers_to_build(config, stage), index + (stage < vp_stage))
@@ -23,13 +29,17 @@ def turn_to_recompute(config: Any, index: int, vp_stage: int | None) -> int:
 
 
 def config_of_layer(config: Any, index: int, vp_stage: int | None) -> Any:
-    """With the switches off whose `--recompute-*-num-layers` leaves this layer out."""
+    """With the switches off whose `--*-num-layers` leaves this layer out."""
     for switch in ("recompute_norm", "recompute_activation_function"):
         if (count := getattr(config, f"{switch}_num_layers")) is not None:
             turn = turn_to_recompute(config, index, vp_stage)
             if not 0 <= turn - (config.recompute_num_layers or 0) < count:
                 config = copy.copy(config)
                 setattr(config, switch, False)
+    count = config.moe_zero_memory_num_layers
+    if count is not None and turn_to_recompute(config, index, vp_stage, by_rank=True) >= count:
+        config = copy.copy(config)
+        config.moe_zero_memory = "disable"
     return config
 
 
@@ -41,6 +51,37 @@ def config_of_chunk(block: Any) -> Any:
         turns = (turn_to_recompute(config, n, block.vp_stage) for n in range(len(block.layers)))
         config.recompute_num_layers = sum(turn < config.recompute_num_layers for turn in turns)
     return config
+
+
+class EarlyCheckpoint(torch.autograd.Function):
+    """A checkpoint that joins `waiting`, so that `recompute` can run before its backward."""
+
+    @staticmethod
+    def forward(ctx: Any, waiting: list, function: Callable, *inputs: Any) -> Any:
+        ctx.function, ctx.states, ctx.graph = function, random._get_all_rng_states(), None
+        ctx.save_for_backward(*inputs)
+        waiting.append(ctx)
+        return function(*inputs)
+
+    @staticmethod
+    def recompute(ctx: Any) -> None:
+        inputs: Any = detach_variable(ctx.saved_tensors)
+        # An input that `CheckpointWithoutOutput` has dropped comes back only during backward.
+        if ctx.graph or any(
+            x is not None and x.numel() > x.untyped_storage().size() == 0 for x in inputs
+        ):
+            return
+        with random._fork_rng(), torch.enable_grad():
+            random._set_all_rng_states(*ctx.states)
+            ctx.graph = inputs, _as_tuple(ctx.function(*inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple:
+        EarlyCheckpoint.recompute(ctx)
+        (inputs, outputs), ctx.graph = ctx.graph, None
+        used = [n for n, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad]
+        torch.autograd.backward([outputs[n] for n in used], [grads[n] for n in used])
+        return None, None, *(None if x is None else x.grad for x in inputs)
 
 
 class CheckpointWithoutOutput:

@@ -9,12 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_adapter.parallel import turns
+
 
 class RoundTrip:
     """Call `dispatch`, then `receive` and `reply` for each stage in turn, then `combine`.
 
     `sent[stage][rank]` rows go to a rank and `received[stage][rank]` come from it. Only `receive`
-    and `combine` wait.
+    and `combine` wait, and before that they give another micro-batch's pass its turn.
 
     The derivative of a round trip is a round trip. Autograd runs nodes in the reverse order of
     their making, so backward overlaps as forward does, and every rank issues its collectives in
@@ -88,6 +90,8 @@ class _Wire:
             ]
 
     def finish_out(self, stage: int, *tickets: Tensor) -> tuple[Tensor, ...]:
+        if len(self.outward) == len(self.sizes):  # The later stages arrive behind the first.
+            turns.switch()
         return _finish(self.outward.pop(stage))
 
     def start_back(self, stage: int, *tensors: Tensor) -> None:
@@ -98,6 +102,7 @@ class _Wire:
             self.homeward.append(self._start(into, tensor.contiguous(), sent, received))
 
     def finish_back(self, *tickets: Tensor) -> tuple[Tensor, ...]:
+        turns.switch()
         _finish(self.homeward)
         homes, self.homes, self.homeward = self.homes, [], []
         return tuple(homes)

@@ -1,4 +1,4 @@
-"""`--noop-layers` and `--num-layer-list`, as Megatron's pipeline layout."""
+"""`--noop-layers`, `--num-layer-list` and DualPipeV's stages, as Megatron's pipeline layout."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -14,18 +14,20 @@ OTHER_LAYOUTS = """
     account_for_loss_in_pipeline_split
 """.split()  # noqa: SIM905
 
-
+DUALPIPEV = "--schedules-method dualpipev"
 VIRTUAL = ("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
 
 
 def _stage_sizes(args: Namespace) -> list[int]:
     """The real layers of each stage, virtual ones included, in the model's order."""
-    empty, layers, pp = args.empty_slots, args.num_layers or 0, args.pipeline_model_parallel_size
-    name = "--noop-layers" if empty else "--num-layer-list"
-    others = [*OTHER_LAYOUTS, *(["num_layer_list"] if empty else VIRTUAL)]
+    empty, layers = args.empty_slots or [], args.num_layers or 0
+    is_v, pp = args.schedules_method, args.pipeline_model_parallel_size
+    name = DUALPIPEV if is_v else "--noop-layers" if empty else "--num-layer-list"
+    others = [*OTHER_LAYOUTS, *["num_layer_list"] * bool(empty or is_v)]
+    others += VIRTUAL if is_v or not empty else ()
     if given := [flag_of(dest) for dest in others if getattr(args, dest)]:
         raise AdapterError(f"{name} and {given[0]} both lay out the pipeline. Pass only one.")
-    if not empty:
+    if not empty and not is_v:
         if len(args.num_layer_list) != pp or sum(args.num_layer_list) != layers:
             raise AdapterError(
                 f"{name} needs a number for each of the {pp} pipeline stages, and they must add "
@@ -33,24 +35,32 @@ def _stage_sizes(args: Namespace) -> list[int]:
             )
         return args.num_layer_list
     slots = layers + len(empty)
-    if layers < 1 or max(empty) >= slots or len(set(empty)) < len(empty):
-        raise AdapterError(f"{name} takes some of the places 0 to {slots - 1}, each at most once.")
+    if layers < 1 or max(empty, default=0) >= slots or len(set(empty)) < len(empty):
+        raise AdapterError(
+            f"--noop-layers takes some of the places 0 to {slots - 1}, each at most once."
+        )
     each, chunks = (getattr(args, dest) for dest in VIRTUAL)
     if each and chunks:
         raise AdapterError(f"{name} takes only one of the two flags for virtual stages.")
-    step = pp * (each or chunks or 1)
+    step = pp * (2 if is_v else each or chunks or 1)
     if step < 1 or slots % step:
         raise AdapterError(
             f"With {name}, --num-layers is {slots}, and this pipeline needs a multiple of {step}. "
-            "Add empty places, or remove some."
+            "Add empty places with --noop-layers, or remove some."
         )
     stages = batched(range(slots), each or slots // step)
     return [sum(slot not in empty for slot in stage) for stage in stages]
 
 
+def _is_asked(args: Namespace) -> bool:
+    is_v = args.schedules_method and not args.pipeline_model_parallel_layout
+    return bool(args.empty_slots or args.num_layer_list or is_v)
+
+
 def to_upstream_layout(args: Namespace) -> None:
     drop_noop_layers(vars(args))
-    if not vars(args).setdefault("empty_slots", None) and not args.num_layer_list:
+    vars(args).setdefault("empty_slots", None)
+    if not _is_asked(args):
         return
     try:
         sizes = args.stage_sizes = _stage_sizes(args)
@@ -63,14 +73,17 @@ def to_upstream_layout(args: Namespace) -> None:
 
 
 def check_stages(args: Namespace) -> Iterator[str]:
-    if args.empty_slots or args.num_layer_list:
+    if _is_asked(args):
         try:
             _stage_sizes(args)
         except AdapterError as error:
             yield str(error)
     sizes, pp = getattr(args, "stage_sizes", []), args.pipeline_model_parallel_size
     # Megatron would save such a rank's checkpoint, and fail to load it.
-    if sizes and not all(any(sizes[rank::pp]) for rank in range(1, pp - 1)):
+    middle = [sizes[rank::pp] for rank in range(1, pp - 1)]
+    if args.schedules_method:
+        middle = [[sizes[rank], sizes[-1 - rank]] for rank in range(1, len(sizes) // 2)]
+    if sizes and not all(map(any, middle)):
         yield "A middle pipeline rank would have no layer. Give it one, or use fewer ranks."
     elif 0 in sizes and args.lora_target_modules:
         yield "Under LoRA, a pipeline stage with no layer has nothing to train. Give it one."

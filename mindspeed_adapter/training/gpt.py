@@ -57,6 +57,7 @@ posttrain = partial(main, stage="sft")
 
 def configure(args: Namespace) -> tuple[Any, Callable]:
     """Megatron's run config, and its `initialize_megatron` for a caller with a loop of its own."""
+    args.feeds_dualpipev = True
     with naming_refusals():
         config = pretrain_cfg_container_from_args(args, family_of(args).model_config(args))
         options = releases.module_of(releases.megatron_version()).start(args, config)
@@ -133,7 +134,7 @@ def embedding_ranks(pipeline: list[int]) -> list[Any]:
     """The ranks of one pipeline that hold a copy of the input embedding."""
     args = get_args()
     ranks = {pipeline[0]}
-    if len(pipeline) > 1:
+    if len(pipeline) > 1 and not args.schedules_method:
         ranks.update(get_mtp_ranks(pipeline, core_transformer_config_from_args(args)))
         if not args.untie_embeddings_and_output_weights:
             ranks.add(pipeline[-1])

@@ -81,6 +81,8 @@ vars(build_datasets)["is_distributed"] = True
 
 def _needs_data(vp_stage: int | None) -> bool:
     args = get_args()
+    if args.schedules_method:  # Both ends of the model are on the first rank.
+        return mpu.is_pipeline_first_stage() or args.dataloader_inter_document_masking
     if is_first_or_last_pipeline_stage(vp_stage) or args.dataloader_inter_document_masking:
         return True
     return bool(args.mtp_num_layers) and mtp_on_this_rank(

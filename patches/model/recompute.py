@@ -28,6 +28,12 @@ feature.toggle(
     "Counts of recomputed layers are for a pipeline rank, not for each of its virtual stages.",
     config="model",
 )
+feature.flag(
+    "--moe-zero-memory-num-layers",
+    "Limit `--moe-zero-memory` to this many layers of a pipeline rank.",
+    config="model",
+    type=int,
+)
 
 
 @feature.check_config
@@ -37,6 +43,9 @@ def check_counts(config: Any) -> Iterator[str]:
         name = flag_of(switch)
         if count < 0 or not getattr(config, switch):
             yield f"{name}-num-layers must be 0 or more, and needs {name}."
+    count = config.moe_zero_memory_num_layers
+    if count is not None and (count < 0 or config.moe_zero_memory == "disable"):
+        yield "--moe-zero-memory-num-layers must be 0 or more, and needs --moe-zero-memory."
     if counts or config.enable_recompute_layers_per_pp_rank:
         flags = "--enable-recompute-layers-per-pp-rank and --recompute-*-num-layers"
         if config.recompute_granularity == "full" and config.recompute_method == "uniform":

@@ -41,9 +41,22 @@ feature.flag(
 )
 feature.toggle(
     "--moe-fb-overlap",
-    f"`{OVERLAP}`. The all-to-all hides behind the same layer's experts, where MindSpeed hides it "
-    "behind another micro-batch's backward or forward. The pipeline's schedule does not change.",
-    status="alias",
+    "Under DualPipeV, hide one micro-batch's all-to-all behind another's forward or backward. "
+    f"It includes `{OVERLAP}`, and under other schedules it is only that.",
+    config="model",
+)
+feature.toggle(
+    "--moe-allgather-overlap-comm",
+    f"The `allgather` dispatcher hides nothing. `alltoall` with `{OVERLAP}` does.",
+    status="no-effect",
+)
+feature.toggle(
+    "--moe-zerc", "A token is sent once for each of its experts all the same.", status="no-effect"
+)
+feature.toggle(
+    "--moe-unperm2-mem-optim",
+    "Probabilities are applied inside the experts, so the combined rows are never kept.",
+    status="no-effect",
 )
 feature.flag(
     "--moe-token-dispatcher-type",

@@ -1,0 +1,95 @@
+"""Whole launches under DualPipeV: evaluation, checkpoints, tuning, dropout and refusals."""
+
+import re
+
+import pytest
+
+from mindspeed_adapter.errors import AdapterError
+from tests.flags.conftest import validated  # noqa: F401
+from tests.flags.test_pipeline import BLOCK, PP
+from tests.schedules.test_parity import ADVANCE, DETACH, HIDDEN, V
+from tests.support.layouts import FULL, INTERLEAVED, PP2, SP2
+from tests.support.ranks import RankFailed
+from tests.support.training import LLAMA, TINY, losses, pretrain
+
+BUBBLE = "--recompute-in-bubble"
+BASE = f"""
+    {TINY} {LLAMA} --num-layers 4 --mock-data --tokenizer-type NullTokenizer --vocab-size 100
+    --micro-batch-size 1 --global-batch-size 6 --train-iters 4
+"""
+PREDICTING = f"""
+    {BASE} --mtp-num-layers 1 --calculate-per-token-loss --eval-iters 1 --eval-interval 2
+    --use-distributed-optimizer --save-interval 2
+"""
+RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
+
+
+def figures(log):
+    """Every loss of training and evaluation, and the gradients' norms."""
+    return [float(x) for x in re.findall(r"(?:lm loss|mtp_1 loss|value|grad norm): (\S+)", log)]
+
+
+def second_half(log):
+    return figures(log[re.search(r"iteration +3/", log).start() :])
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one rank")
+    return pretrain(1, PREDICTING, RESHARDABLE, "--save", folder), folder
+
+
+@pytest.mark.releases
+def test_a_launch_logs_what_one_rank_does_and_checkpoints_go_both_ways(one_rank, tmp_path):
+    expected, theirs = one_rank
+    log = pretrain(2, PREDICTING, PP2, V, RESHARDABLE, "--save", tmp_path)
+    assert len(figures(log)) > 12 and figures(log) == pytest.approx(figures(expected), rel=2e-5)
+    for layout, folder in ((INTERLEAVED, tmp_path), (f"{PP2} {V}", theirs)):
+        log = pretrain(2, PREDICTING, layout, RESHARDABLE, "--ckpt-step 2 --load", folder)
+        assert second_half(log) == pytest.approx(second_half(expected), rel=2e-5)
+
+
+@pytest.mark.parametrize("kind", [pytest.param("torch_dist", marks=pytest.mark.slow), "torch"])
+def test_it_resumes_exactly_and_only_under_its_own_order(tmp_path, kind):
+    flags = f"{PREDICTING} --ckpt-format {kind} --bf16 --hidden-dropout 0.1"
+    whole = pretrain(2, flags, PP2, V, DETACH, "--save", tmp_path)
+    again = pretrain(2, flags, PP2, V, DETACH, "--ckpt-step 2 --load", tmp_path)
+    assert second_half(again) == second_half(whole)
+    with pytest.raises(RankFailed, match=r"saved (with --schedules-method|at PP2 VPP2 DualPipeV)"):
+        pretrain(2, flags, INTERLEAVED, "--load", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "common", "flags"),
+    [
+        (2, f"{INTERLEAVED} {BLOCK} 1", ADVANCE),
+        pytest.param(2, INTERLEAVED, BUBBLE, marks=pytest.mark.slow),
+        (4, f"{PP2} {V} {SP2} {FULL} --num-experts 4 --expert-tensor-parallel-size 1", HIDDEN),
+    ],
+)
+def test_dropout_draws_the_same_masks(ranks, common, flags):
+    dropping = f"{BASE} {common} --hidden-dropout 0.2 --attention-dropout 0.2 --train-iters 2"
+    plain = flags.replace("--moe-fb-overlap", "") if flags == HIDDEN else ""
+    found, expected = (losses(pretrain(ranks, dropping, each)) for each in (flags, plain))
+    assert len(found) == 2 and found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (f"{V} --num-layers 4", "2 or more"),
+        (f"{V} {PP2}", "a multiple of 4"),
+        (f"{V} {INTERLEAVED} --num-layers 4", "Pass only one"),
+        (f"{V} {PP2} --num-layers 4 --noop-layers 1,2", "would have no layer"),
+        (f"{V} {PP} 2 --num-layers 4 --rollout-batch-size 2", "RL's trainer"),
+        (f"{V} {PP2} --hybrid-layer-pattern MMMM --num-layers 4", "for GPT models"),
+        (f"{V} {PP2} --num-layers 4 {DETACH} --no-gradient-accumulation-fusion", "accumulating"),
+        (f"{V} {PP2} --num-layers 4 --distribute-saved-activations", "Megatron's own schedules"),
+        (DETACH, "would have no effect"),
+        (f"{PP2} {ADVANCE} {FULL}", "needs --recompute-num-layers"),
+        (f"{INTERLEAVED} --num-layers 4 {BUBBLE} {BLOCK} 1", "chooses what to recompute"),
+    ],
+)
+def test_what_cannot_work_is_refused(validated, flags, message):  # noqa: F811
+    with pytest.raises(AdapterError, match=message):
+        validated(flags)
