@@ -27,7 +27,7 @@ from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.platforms.devices import default_device, upload
 
 SENDS_IN_FLIGHT = 4
-_program, _recomputed = (lru_cache(8)(x) for x in (Schedule.program, Schedule.recomputed))
+_program, _recomputed = lru_cache(8)(Schedule.program), lru_cache(8)(Schedule.recomputed)
 
 
 class VLayout(PipelineParallelLayerLayout):
