@@ -41,14 +41,15 @@ def tuned(model, tmp_path_factory):
     return folder
 
 
-def greedy(folder, *texts, is_chat=True):
+def greedy(folder, *texts, is_chat=True, **options):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
     ids = tokenizer(texts[0])
     if is_chat:
         ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True)
     prompt = torch.tensor([ids["input_ids"]])
-    found = AutoModelForCausalLM.from_pretrained(folder).generate(prompt, max_new_tokens=6)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    found = model.generate(prompt, max_new_tokens=6, **options)
     return tokenizer.decode(found[0, prompt.shape[1] :], skip_special_tokens=True)
 
 
@@ -79,6 +80,18 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(model, capsys, monkeypa
     assert command("chat", model, GREEDY) == 0
     out, err = capsys.readouterr()
     assert out == "\n".join([*wanted, ""]) and "and the model takes 256" in err
+
+
+def test_chat_follows_the_beams_and_the_length_of_the_history(model, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nMore\nLast\n"))
+    first = greedy(model, "Hi", num_beams=4)
+    second = greedy(model, "Hi", first, "More", num_beams=4)
+    third = greedy(model, "More", second, "Last", num_beams=4)
+    assert first != greedy(model, "Hi")
+    assert third != greedy(model, "Hi", first, "More", second, "Last", num_beams=4)
+    capsys.readouterr()
+    assert command("chat", model, GREEDY, "--num-beams 4 --history-turns 1") == 0
+    assert capsys.readouterr().out == f"{first}\n{second}\n{third}\n"
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +191,8 @@ def test_mindspeeds_conversion_and_inference_scripts(model, tuned, tmp_path):
     convert("hf mg", model, "mg", "--target-tensor-parallel-size 2 --model-type-hf llama2")
     convert("mg hf", tmp_path / "mg", "hf", "--hf-cfg-dir", model, "--lora-load", tuned / "ckpt")
     assert_identical(tensors(tmp_path / "hf"), tensors(tuned / "merged"))
+    convert("mg hf", tmp_path / "mg", "peft", "--lora-load", tuned / "ckpt", "--save-lora-to-hf")
+    assert_identical(tensors(tmp_path / "peft"), tensors(tuned / "adapter"))
     flags = LAUNCH, GREEDY, "--load", tmp_path / "mg", "--tokenizer-name-or-path", model
     log = run_ranks(2, script, "inference", *flags, "--prompt Go --hf-chat-template").log
     assert log.count(f"greedy: {greedy(model, 'Go')}") == 1 and greedy(model, "Hi") in log
