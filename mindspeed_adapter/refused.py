@@ -179,7 +179,7 @@ ONLY_FASTER = """
     attention_mask_on_cpu compress_activation compress_dense compress_optimizer enable_zero3
     hccl_group_buffer hccl_group_buffer_adaptive jit_compile layerzero megatron_cp_in_bnsd
     moe_adaptive_recompute_activation moe_allgather_overlap_comm moe_alltoall_mc2 moe_bmm_mc2
-    moe_unperm2_mem_optim_swap moe_zero_memory_num_layers optimize_send_recv_comm
+    moe_unperm2_mem_optim_swap optimize_send_recv_comm
     optimize_vpp_send_recv_comm param_and_grad_buffer_pad reset_bucket_group_order smart_swap
     swap_layer_input use_fusion_attn_v2 use_nanopipe use_nd_matmul use_pipe_experts
     use_ulysses_allgather_kv virtual_optimizer balanced_moe_experts enable_expert_placement

@@ -15,12 +15,12 @@ WRAPPERS = {
     "validate_args": """prepare_data take_model_options drop_gloo_groups translate_and_check
         skip_gpu_generation_checks""",
     "TransformerConfig.__post_init__": """take_repatched_options choose_dispatcher
-        drop_missing_fusions check_config set_fields""",
+        drop_missing_fusions check_config set_fields fold_layout""",
     "OptimizerConfig.__post_init__": "take_repatched_options accept_without_te",
     "OptimizerConfig.validate": "take_repatched_options accept_without_te",
     "OptimizerConfig.finalize_optimizer_config": "take_repatched_options accept_without_te",
     "GPTModel.__init__": """adapt_model read_before_norms one_rotary_table scale_frequencies
-        draw_whole_tensors complete_sparse_model""",
+        draw_whole_tensors complete_sparse_model end_on_the_first_rank""",
     "HybridModel.__init__": "adapt_model draw_whole_tensors build_local_stack",
     "GPTModel._preprocess": "read_cu_seqlens_again slice_padding_mask",
     "GPTDataset.__getitem__": "keep_pad_tokens end_documents_at_eod",
@@ -33,6 +33,8 @@ WRAPPERS = {
     "load_parameter_state_from_dp_zero": "take_any_buffer_keys exchange_over_devices",
     "_get_param_data": "norm_of_offloaded_param norm_of_split_param",
     "DistributedOptimizer.load_state_dict": "match_distributed_rates keep_step_in_groups",
+    "forward_backward_pipelining_with_interleaving": "send_whole_packs run_schedule",
+    "forward_backward_pipelining_without_interleaving": "send_whole_packs run_schedule",
     "train_step": "seed_each_replica skip_listed_step",
     "save_checkpoint": "save_adapters save_atomically",
     "load_checkpoint": "load_in_two_parts upcycle load_model_or_checkpoint load_whole_or_fail",

@@ -27,6 +27,7 @@ MOVED = {
     "megatron.core.tensor_parallel.random:CheckpointWithoutOutput": [
         f"{RECOMPUTE}.checkpointing:CheckpointWithoutOutput"
     ],
+    "megatron.core.tensor_parallel.random:checkpoint": [f"{RECOMPUTE}.checkpointing:checkpoint"],
     "megatron.core.transformer.torch_norm:WrappedTorchNorm.__new__": [
         "megatron.core.ops.norm.torch_norm:WrappedTorchNorm.__new__"
     ],
