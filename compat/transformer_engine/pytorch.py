@@ -1,6 +1,6 @@
 """What frameworks name as they are imported, or test a layer against."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,11 +17,14 @@ globals().update({name: type(name, (_Absent,), {}) for name in _NAMES.split()})
 ops = SimpleNamespace(Sequential=type("Sequential", (_Absent,), {}))
 
 
-def fp8_autocast(enabled: bool = True, **options: Any) -> nullcontext:
+def fp8_autocast(enabled: bool = True, **options: Any) -> AbstractContextManager:
     """Frameworks call it to switch FP8 off for one layer."""
     if enabled:
         raise RuntimeError(f"FP8 {NO_KERNELS}")
-    return nullcontext()
+    from mindspeed_adapter.layers.mxfp8 import autocast
+    from mindspeed_adapter.patching.swap import swapped
+
+    return swapped(autocast, enabled=False)
 
 
 fp8_model_init = fp8_autocast

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.cli.table import markdown_table
-from mindspeed_adapter.diagnostics import experts, mamba, operators, sparse, timings
+from mindspeed_adapter.diagnostics import experts, mamba, mxfp8, operators, sparse, timings
 from mindspeed_adapter.diagnostics.case import check
 from mindspeed_adapter.diagnostics.collectives import check_collectives
 from mindspeed_adapter.errors import AdapterError
@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
     platform.runtime.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if platform.name == "cpu":
         compute_half_products_in_fp32()
-    cases = [case for each in (operators, experts, mamba, sparse) for case in each.cases(length)]
+    modules = (operators, experts, mxfp8, mamba, sparse)
+    cases = [case for each in modules for case in each.cases(length)]
     rows = [row for case in cases for row in check(case)]
     # Shown at once, since a collective that is broken may end the process.
     show(f"platform {platform.name} ({platform.why})\n\n{markdown_table(rows)}")

@@ -13,6 +13,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 
+from mindspeed_adapter.layers.mxfp8 import recipe_of
 from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
 from mindspeed_adapter.platforms.devices import upload
 
@@ -92,7 +93,7 @@ class Linears(torch.nn.Module):
             for kind in ("weight", "bias")
         )
         self.groups, self.experts = groups, tuple(experts)
-        self.make = partial(GroupedMatmul, weights, groups)
+        self.make = partial(GroupedMatmul, weights, groups, recipe_of(experts[0][0]))
         self.product = self.make() if defer else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:

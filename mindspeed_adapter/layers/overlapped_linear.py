@@ -9,21 +9,29 @@ from megatron.core import tensor_parallel as tp
 from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
+from mindspeed_adapter.layers.mxfp8 import recipe_of
 from mindspeed_adapter.ops import linear as ops
+from mindspeed_adapter.ops.mxfp8 import Recipe
 from mindspeed_adapter.parallel.overlapped_linear import Link, column_product, row_product
 
 CHUNKS = 4
 
 
 def whole_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, reduces: bool, gathers: bool, group: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    reduces: bool,
+    gathers: bool,
+    group: Any,
+    recipe: Recipe | None = None,
 ) -> Tensor:
-    """Megatron's linear function, for a weight that accumulates its own gradient."""
+    """Megatron's linear function, for a weight that is quantised or accumulates its gradient."""
     if reduces or gathers:
-        link = Link(get_tensor_model_parallel_group_if_none(group), gathers, 1)
+        link = Link(get_tensor_model_parallel_group_if_none(group), gathers, 1, recipe=recipe)
         (out,) = column_product(x, weight, link)
     else:
-        out = ops.linear(x, weight)
+        out = ops.linear(x, weight, recipe)
     return out if bias is None else out + bias
 
 
@@ -53,7 +61,8 @@ def _link(linear: Any) -> Link:
     config = linear.config
     is_overlapped = config.use_ascend_coc or config.use_ascend_mc2
     chunks = (config.coc_parallel_num or CHUNKS) if is_overlapped else 1
-    return Link(linear.tp_group, linear.sequence_parallel, chunks, config.use_ascend_mc2)
+    group, recipe = linear.tp_group, recipe_of(linear)
+    return Link(group, linear.sequence_parallel, chunks, config.use_ascend_mc2, recipe)
 
 
 def _add_adapter(linear: Any, x: Tensor, out: Tensor) -> Tensor:

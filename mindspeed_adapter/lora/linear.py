@@ -15,6 +15,8 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
+from mindspeed_adapter.layers.mxfp8 import recipe_of
+from mindspeed_adapter.layers.overlapped_linear import whole_product
 from mindspeed_adapter.layers.te.grouped import TEGroupedLinear
 from mindspeed_adapter.layers.te.linear import Linear
 
@@ -96,12 +98,15 @@ class Adapted:
         if sequence_parallel:
             gather = tensor_parallel.gather_from_sequence_parallel_region
             input, low = gather(input, group=self.tp_group), gather(low, group=self.tp_group)
+        if recipe := recipe_of(self):  # The factors are never quantised.
+            out = whole_product(input, weight, bias, False, False, None, recipe)
+        else:
+            out = F.linear(input, weight, bias)
         if not self.lora_fusion:
-            return F.linear(input, weight, bias) + F.linear(low * self.lora_scale, B)
+            return out + F.linear(low * self.lora_scale, B)
         # The second matmul accumulates into the first. Adding B A to a half-precision weight
         # instead would round a small update away.
-        out = F.linear(input.flatten(0, -2), weight, bias)
-        out = torch.addmm(out, low.flatten(0, -2), B.T, alpha=self.lora_scale)
+        out = torch.addmm(out.flatten(0, -2), low.flatten(0, -2), B.T, alpha=self.lora_scale)
         return out.unflatten(0, input.shape[:-1])
 
     def sharded_state_dict(

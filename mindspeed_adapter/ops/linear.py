@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_adapter.ops import mxfp8
 from mindspeed_adapter.ops.deferred import deferrable
 from mindspeed_adapter.ops.dispatch import use_kernel
+from mindspeed_adapter.ops.mxfp8 import Recipe
 from mindspeed_adapter.platforms import npu
 
 HALF = (torch.float16, torch.bfloat16)
@@ -25,10 +27,10 @@ def accumulates(weight: Tensor) -> bool:
     return is_plain and hasattr(weight, "accumulation_kernel")
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
+def linear(x: Tensor, weight: Tensor, recipe: Recipe | None = None) -> Tensor:
     """x: [..., K]. weight: [N, K]. Returns [..., N]."""
-    is_cast = torch.is_autocast_enabled(x.device.type)
-    return F.linear(x, weight) if is_cast else _Linear.apply(x, weight)
+    is_cast = torch.is_autocast_enabled(x.device.type) and recipe is None
+    return F.linear(x, weight) if is_cast else _Linear.apply(x, weight, recipe)
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
@@ -37,22 +39,34 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
     return _Embedding.apply(ids, weight) if is_exact else F.embedding(ids, weight)
 
 
-def weight_gradient(weight: Any, grad: Tensor, x: Tensor) -> Tensor | None:
+def weight_gradient(weight: Any, grad: Tensor, x: Tensor, recipe: Recipe | None) -> Tensor | None:
     """What to give autograd. grad: [..., N]. x: [..., K]."""
     grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
-    if not accumulates(weight):
-        return grad.t() @ x
-    add_product(weight.main_grad, weight.accumulation_kernel, grad, x)
-    return None
+    if accumulates(weight):
+        add_product(weight.main_grad, weight.accumulation_kernel, grad, x, recipe=recipe)
+        return None
+    if recipe and recipe.wgrad and len(x):
+        return mxfp8.multiply(*mxfp8.along_tokens(grad, x, recipe), x.dtype)
+    return grad.t() @ x
 
 
 @deferrable
 def add_product(
-    total: Tensor, kernel: str, grad: Tensor, x: Tensor, ends: Tensor | None = None
+    total: Tensor,
+    kernel: str,
+    grad: Tensor,
+    x: Tensor,
+    ends: Tensor | None = None,
+    recipe: Recipe | None = None,
 ) -> None:
     """total [N, K] += grad [M, N], transposed, times x [M, K]. ends: M, as int64 [1]."""
     if not len(x):
         return
+    if recipe and recipe.wgrad:
+        left, right = mxfp8.along_tokens(grad, x, recipe)
+        if left.scales is not None:
+            return mxfp8.accumulate(total, left, right)
+        grad, x = left.values.t(), right.values
     limits = {"inputs narrower than 65536": x.shape[1] <= WIDEST}
     if total.dtype in HALF or (total.device.type == "cuda" and total.dtype != x.dtype):
         total.add_(grad.t() @ x)
@@ -75,17 +89,18 @@ def _ends(rows: int, device: torch.device) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, recipe: Recipe | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.weight = weight  # A saved tensor may come back without its attributes.
-        return x @ weight.t()
+        ctx.recipe = recipe
+        return x @ mxfp8.matrix(weight, recipe, True)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
-        return grad_x, None if x is None else weight_gradient(ctx.weight, grad, x)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x, _), weight, recipe = ctx.saved_tensors, ctx.weight, ctx.recipe
+        grad_x = grad @ mxfp8.matrix(weight, recipe, False) if ctx.needs_input_grad[0] else None
+        return grad_x, None if x is None else weight_gradient(weight, grad, x, recipe), None
 
 
 class _Embedding(torch.autograd.Function):

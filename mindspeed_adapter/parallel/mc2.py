@@ -8,11 +8,12 @@ from mindspeed_adapter.ops.dispatch import use_kernel
 from mindspeed_adapter.platforms import npu
 
 
-def is_usable(rows: Tensor, ranks: int) -> bool:
+def is_usable(rows: Tensor, matrix: object, ranks: int) -> bool:
     """rows: [M, K]. An A2 also takes only one group a model, and only the dense layers ask."""
     most = 8 if rows.device.type == "npu" and npu.chip() == "A2" else 32
     limits = {
         "fp16 or bf16": rows.element_size() == 2,
+        "operands that are not MXFP8": isinstance(matrix, Tensor),
         "an inner width from 256 to 65534": 256 <= rows.shape[1] < 65535,
         f"a power of two of at most {most} ranks": ranks in (2, 4, 8, 16, 32) and ranks <= most,
     }

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_adapter.ops import mxfp8
 from mindspeed_adapter.ops.linear import weight_gradient
 from mindspeed_adapter.parallel import mc2
 
@@ -18,12 +19,14 @@ class Link:
     """With `sequence_parallel`, each rank has 1 / TP of the sequence between the linear layers.
 
     With `fused`, an NPU's MC2 kernels take the place of the chunks, within their limits.
+    A `recipe` quantises each token by itself, so the chunks change none of its results.
     """
 
     group: dist.ProcessGroup
     sequence_parallel: bool
     chunks: int
     fused: bool = False
+    recipe: mxfp8.Recipe | None = None
 
 
 def column_product(
@@ -47,13 +50,18 @@ class _Column(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, link: Link, widths: Sequence[int]) -> tuple:
         ctx.link, ctx.heads, ctx.weight = link, len(weight) // sum(widths), weight
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        blocks = weight.unflatten(0, (ctx.heads, -1)).split(list(widths), 1)
-        return _gather_and_multiply(x, [block.flatten(0, 1).t() for block in blocks], link)[0]
+        blocks, recipe = [weight], link.recipe
+        if len(widths) > 1:  # These are copies, which no later call could reuse.
+            by_head = weight.unflatten(0, (ctx.heads, -1)).split(list(widths), 1)
+            blocks = [block.flatten(0, 1) for block in by_head]
+            recipe = recipe and recipe._replace(reuses=False)
+        return _gather_and_multiply(x, [mxfp8.matrix(b, recipe, True) for b in blocks], link)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *more: Tensor) -> tuple:
-        (x, weight), link = ctx.saved_tensors, ctx.link
+        (x, _), link = ctx.saved_tensors, ctx.link
+        weight = mxfp8.matrix(ctx.weight, link.recipe, False)
         if more:
             by_head = [each.unflatten(-1, (ctx.heads, -1)) for each in (grad, *more)]
             grad = torch.cat(by_head, -1).flatten(-2)
@@ -62,7 +70,7 @@ class _Column(torch.autograd.Function):
         # There are two matmuls, and each hides a whole collective.
         whole = _start_gather(_rows(x), link.group) if link.sequence_parallel else lambda: _rows(x)
         grad_x = _multiply_and_reduce(grad, weight, replace(link, fused=False), 1)
-        grad_weight = weight_gradient(ctx.weight, grad, whole())
+        grad_weight = weight_gradient(ctx.weight, grad, whole(), link.recipe)
         return grad_x(), grad_weight, None, None
 
 
@@ -71,18 +79,19 @@ class _Row(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, link: Link) -> Tensor:
         ctx.link, ctx.weight = link, weight
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _multiply_and_reduce(x, weight.t(), link, link.chunks)()
+        return _multiply_and_reduce(x, mxfp8.matrix(weight, link.recipe, True), link, link.chunks)()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        x, weight = ctx.saved_tensors
-        (grad_x,), chunks = _gather_and_multiply(grad, [weight], ctx.link)
+        (x, _), link = ctx.saved_tensors, ctx.link
+        weight = mxfp8.matrix(ctx.weight, link.recipe, False)
+        (grad_x,), chunks = _gather_and_multiply(grad, [weight], link)
         if x is None:
             return grad_x, None, None
         # One matmul, since a sum of one for each chunk would round in half precision.
         whole = chunks[0] if len(chunks) == 1 else torch.cat(chunks, 1)
-        return grad_x, weight_gradient(ctx.weight, whole, x), None
+        return grad_x, weight_gradient(ctx.weight, whole, x, link.recipe), None
 
 
 def _gather_and_multiply(
@@ -93,7 +102,7 @@ def _gather_and_multiply(
         return tuple(x @ matrix for matrix in matrices), [x]
     ranks, rows = link.group.size(), _rows(x)
     shape = (ranks * len(x), *x.shape[1:-1], -1)
-    if link.fused and len(matrices) == 1 and mc2.is_usable(rows, ranks):
+    if link.fused and len(matrices) == 1 and mc2.is_usable(rows, matrices[0], ranks):
         out, whole = mc2.gather_and_multiply(rows, matrices[0], link.group)
         return (_shaped(out, shape),), [whole]
     if link.chunks == 1:
@@ -123,7 +132,7 @@ def _multiply_and_reduce(
     """Start to sum x [S, B, K] times matrix [K, N] over the ranks."""
     if link.group.size() == 1:
         return _finisher(x @ matrix, [])
-    if link.fused and link.sequence_parallel and mc2.is_usable(_rows(x), link.group.size()):
+    if link.fused and link.sequence_parallel and mc2.is_usable(_rows(x), matrix, link.group.size()):
         out = mc2.multiply_and_scatter(_rows(x), matrix, link.group)
         return _finisher(_shaped(out, (-1, *x.shape[1:-1], matrix.shape[1])), [])
     if chunks == 1 and not link.sequence_parallel:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.errors import raise_problems
-from mindspeed_adapter.features import WITHOUT_TE_OR_APEX, Feature
+from mindspeed_adapter.features import WITHOUT_TE, WITHOUT_TE_OR_APEX, Feature
 from mindspeed_adapter.messages import flag_of, log_rank_0
 from mindspeed_adapter.patching.swap import swapped
 
@@ -161,6 +161,8 @@ def accept_without_te(original: Callable, self: Any) -> None:
     from megatron.core.optimizer import optimizer_config
 
     raise_problems(list(check(self)))
+    if WITHOUT_TE.holds():
+        self.fp8_recipe = None  # It would prepare for FP8 parameters, and there are none.
     if not (WITHOUT_TE_OR_APEX.holds() and any(getattr(self, name) for name in USERS)):
         return original()
     self.use_precision_aware_optimizer = True

@@ -12,6 +12,7 @@ from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.layers.mxfp8 import recipe_of
 from mindspeed_adapter.layers.norm import norm_parameters, normalize
 from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
 from mindspeed_adapter.ops.linear import linear
@@ -45,7 +46,7 @@ def refuse_options(layer: Any, options: dict[str, Any]) -> None:
 
 
 class WithoutFP8(torch.nn.Module):
-    """Checkpoints have Transformer Engine's `_extra_state`, whose FP8 scales have no use here."""
+    """Checkpoints have Transformer Engine's `_extra_state`, whose scales MXFP8 does not need."""
 
     def get_extra_state(self) -> None:
         return None
@@ -142,7 +143,8 @@ class Linear(WithoutFP8):
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Any, **options: Any) -> Tensor:
         if self.local_class is None:
-            return linear(input, weight) if bias is None else linear(input, weight) + bias
+            out = linear(input, weight, recipe_of(self))
+            return out if bias is None else out + bias
         return self.local_class._forward_impl(self, input, weight, bias=bias, **options)
 
     def sharded_state_dict(

@@ -2,16 +2,20 @@
 
 import torch
 
+from tests.support.npu.kernels import mxfp8
 from tests.support.npu.kernels.registry import kernel, require, require_floats
 
 
 @kernel
 def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list_type, **rest):
     """Type 0: [M, K] by G of [K, N] -> [M, N]. Type 2: [K, M] by [M, N] -> [G, K, N]."""
-    require(not any(rest.values()), "bias, quantisation and activations are not modelled")
     require(split_item in (2, 3) and len(x) == 1, "one input and one output")
     require(group_type in (0, 2), "group_type must be 0 or 2")
     (x,) = x
+    if rest["scale"]:
+        sizes = _sizes(group_list, group_list_type, x.shape[0 if group_type == 0 else 1])
+        return [mxfp8.grouped_matmul(x, weight, sizes, group_type, **rest)]
+    require(not any(rest.values()), "bias, other quantisation and activations are not modelled")
     _require_operands(x, *weight)
     require(x.dim() == 2, "x must have 2 dimensions")
     sizes = _sizes(group_list, group_list_type, x.shape[0 if group_type == 0 else 1])
