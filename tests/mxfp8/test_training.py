@@ -5,6 +5,8 @@ import re
 import pytest
 
 from mindspeed_adapter.ops.mxfp8 import E4M3, E5M2, Recipe
+from mindspeed_adapter.patches.releases import megatron_version
+from tests.hf.models import NO_TEXT, RUN, save_model
 from tests.mxfp8 import audit
 from tests.npu.jobs import COMMON, DEEPSEEK, DELTA, LLAMA, MAMBA, MOE, SPARSE, V4
 from tests.support.layouts import BOTH, CP2, EP2, FULL, INTERLEAVED, SELECTIVE, SP2, TP2
@@ -20,17 +22,17 @@ SIZES = """
 REUSE = "--fp8-reuse-quantized-weight"
 UNFUSED = "--no-gradient-accumulation-fusion"
 CHEAP = "--recompute-norm --recompute-activation-function"
-LORA = "--lora-target-modules linear_qkv linear_fc2 --train-iters 1"  # While B is 0.
 # Relative, by norm. An unquantised product is off by 3% to 5%.
 FP32_BOUND, BF16_BOUND = 1e-5, 6e-3
+SINCE_0_20 = pytest.mark.skipif(megatron_version() < "0.20", reason="The flag is newer.")
 
 
 def job(name, ranks, flags, unquantized="^$", marks=()):
     return pytest.param(ranks, flags, unquantized, id=name, marks=marks)
 
 
-def assert_audited(run, ranks, flags, unquantized, data_flags, bound, **options):
-    flags = words(COMMON, data_flags, flags, SIZES, MXFP8)
+def assert_audited(run, ranks, flags, unquantized, bound, **options):
+    flags = words(flags, MXFP8)
     recipe = Recipe(E4M3, "--no-fp8-wgrad" not in flags)
     if "hybrid" in flags:
         flags, recipe = [*flags, "--fp8-format", "hybrid"], recipe._replace(gradient=E5M2)
@@ -57,7 +59,6 @@ def assert_audited(run, ranks, flags, unquantized, data_flags, bound, **options)
         job("chunks", 2, f"{LLAMA} {SP2} --use-ascend-coc --fp8-format hybrid {REUSE}"),
         job("EP", 2, f"{MOE} {BOTH} --moe-alltoall-overlap-comm --moe-grouped-gemm {REUSE}"),
         job("sequential", 2, f"{MOE} {EP2} --no-moe-grouped-gemm {SELECTIVE} moe layernorm"),
-        job("LoRA", 2, f"{LLAMA} {SP2} {LORA}"),
         job("no experts", 1, f"{DEEPSEEK} --no-use-gmm-fp8", r"\.experts"),
         job(
             "first and last",
@@ -66,6 +67,7 @@ def assert_audited(run, ranks, flags, unquantized, data_flags, bound, **options)
             "--num-layers-at-end-in-bf16 2",
             r"layers\.[023]",
         ),
+        job("MTP", 1, f"{DEEPSEEK} --mtp-num-layers 1 --keep-mtp-in-bf16", "mtp", SINCE_0_20),
         job("Mamba", 1, f"{MAMBA} --num-layers 3 --hybrid-layer-pattern M*-"),
         job("delta net", 2, f"{LLAMA} {DELTA} {CP2}", marks=pytest.mark.slow),
         job("sparse", 1, f"{DEEPSEEK} {SPARSE} --indexer-loss-coeff 1", "kv_up_proj"),
@@ -73,7 +75,16 @@ def assert_audited(run, ranks, flags, unquantized, data_flags, bound, **options)
     ],
 )
 def test_each_product_matches_the_formula(ranks, flags, unquantized, data_flags):
-    assert_audited(run_ranks, ranks, flags, unquantized, data_flags, FP32_BOUND)
+    assert_audited(
+        run_ranks, ranks, words(COMMON, data_flags, flags, SIZES), unquantized, FP32_BOUND
+    )
+
+
+def test_lora_has_a_quantised_base(data_flags, tmp_path):
+    """One step, in which B is still 0. Some frozen layers have no adapter."""
+    flags = f"{SP2} {NO_TEXT} --lora-target-modules linear_qkv linear_fc2 --seq-length 16"
+    flags = words(RUN, data_flags, flags, "--hf-model", save_model(tmp_path))
+    assert_audited(run_ranks, 2, flags, "^$", FP32_BOUND)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +97,7 @@ def test_each_product_matches_the_formula(ranks, flags, unquantized, data_flags)
     ids=["A5, accumulated", "A5", "A2"],
 )
 def test_each_product_matches_the_formula_on_the_lane(chip, flags, data_flags):
-    flags += " --bf16 --moe-grouped-gemm"
-    outcome = assert_audited(run_on_npu, 2, flags, "^$", data_flags, BF16_BOUND, chip=chip)
+    flags = words(COMMON, data_flags, flags, SIZES, "--bf16 --moe-grouped-gemm")
+    outcome = assert_audited(run_on_npu, 2, flags, "^$", BF16_BOUND, chip=chip)
     is_emulated = "MXFP8 runs its fallback" in outcome.log
     assert is_emulated == (chip == "A2") != ("npu.npu_quant_matmul" in outcome.cann[0].operators)

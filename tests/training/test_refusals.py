@@ -34,7 +34,7 @@ CAUSES = {
     "--global-batch-size 6": "--micro-batch-size 2 x 2 data-parallel ranks",
     "--overlap-param-gather": "Megatron refuses the flags: --overlap-param-gather ",
     "--fp16 --bf16": "assert not args.bf16",
-    "--fp8-format e4m3 --use-sharp": "2 problems:\n- --fp8-format is not supported here",
+    "--fp8-format e4m3 --use-sharp": "2 problems:\n- --use-sharp is not supported here",
     "--logits-load-dir teacher": "belongs to Megatron-LM's own pretrain_gpt.py",
     "--low-freq-factor 2": "--low-freq-factor would have no effect",
     "--use-rope-scaling --low-freq-factor 4": "must be above --low-freq-factor",
