@@ -13,6 +13,7 @@ from mindspeed_adapter.layers.router import route
 from mindspeed_adapter.ops import dispatch, top_k
 from mindspeed_adapter.ops.geglu import geglu
 from mindspeed_adapter.ops.linear import add_product
+from mindspeed_adapter.ops.mxfp8 import Matrix
 from mindspeed_adapter.ops.rms_norm import add_rms_norm
 from mindspeed_adapter.parallel import mc2
 from tests.npu import jobs
@@ -105,8 +106,10 @@ def test_outside_their_limits_the_kernels_are_not_called():
         assert not any(top_k.is_usable(ones(1, experts), *rest) for experts, *rest in shapes)
         operands = [(ones(2, 255), 2), (ones(2, 65535), 2), (ones(2, 256).float(), 2)]
         operands += [(ones(2, 256), 3), (ones(2, 256), 16)]
-        assert not any(mc2.is_usable(*each) for each in operands)
-        assert top_k.is_usable(ones(1, 256), 8, 8, 4) and mc2.is_usable(ones(2, 256), 8)
+        assert not any(mc2.is_usable(rows, rows.t(), ranks) for rows, ranks in operands)
+        assert top_k.is_usable(ones(1, 256), 8, 8, 4)
+        assert mc2.is_usable(ones(2, 256), ones(256, 2), 8)
+        assert not mc2.is_usable(ones(2, 256), Matrix(ones(256, 2)), 8)
     assert {name for name in calls if name.startswith("npu_")} == {"npu_rms_norm"}
 
 
