@@ -14,7 +14,7 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.hf import models, moe_models
-from tests.support import deepseek, llama, mamba, moe, parity, recent
+from tests.support import deepseek, kinds, llama, mamba, moe, parity, recent
 from tests.support.layouts import (
     BOTH,
     CHEAP,
@@ -48,6 +48,7 @@ LAYOUTS = {
     "TP-cheap": (2, f"{TP2} {CHEAP}"),
     "TP-full-cheap": (2, f"{TP2} {FULL} {CHEAP}"),
     "TP4": (4, "--tensor-model-parallel-size 4"),  # More ranks than KV heads.
+    "SP4": (4, "--tensor-model-parallel-size 4 --sequence-parallel"),
     "PP": (2, PP2),
     "PP-cheap": (2, f"{PP2} {CHEAP}"),
     "VPP": (2, INTERLEAVED),
@@ -69,6 +70,8 @@ LAYOUTS = {
     "EP-DP": (4, f"{EP2} {OVERLAP} {OVERLAPS} {CHEAP}"),
     "EP-SP": (2, f"{BOTH} {OVERLAP}"),
     "EP-VPP": (4, f"{INTERLEAVED} {EP2} {OVERLAP} {FULL} {CHEAP}"),
+    "EP-alltoall": (2, f"{EP2} --moe-token-dispatcher-type alltoall"),  # Megatron's own.
+    "EP-swap": (2, f"{EP2} {GROUPED} --swap-attention --recompute-num-layers 1"),
     "ETP": (2, f"{SP2} {GROUPED} {CHEAP}"),
     "EP-ETP": (4, f"{SP2} {EP2} {GROUPED} {FULL}"),
     "EP-ETP-overlap": (4, f"{SP2} {EP2} {OVERLAP}"),
@@ -171,6 +174,26 @@ FAMILIES = {
     "deepseek-v4": Family(
         partial(recent.reference, "deepseek_v4"), "one SP-CP! PP-cheap", "EP-SP CP4 EP-VPP"
     ),
+    "longcat": Family(
+        partial(kinds.reference, "longcat_flash"),
+        "one EP-SP-selective! EP-overlap",
+        "SP-CP EP-VPP ETP EP-ETP-up EP-alltoall EP-swap",
+    ),
+    "glm-4": Family(partial(kinds.reference, "glm4"), "SP-cheap", "one PP TP-CP"),
+    "glm-4, no output norms": Family(partial(kinds.reference, "glm"), "", "one TP-cheap"),
+    "deepseek-v2": Family(partial(kinds.reference, "deepseek_v2"), "one SP-CP!", "EP-SP EP-VPP"),
+    "deepseek-v2-lite": Family(partial(kinds.reference, "deepseek_v2, lite"), "", "one EP-SP"),
+    "qwen2-moe": Family(partial(kinds.reference, "qwen2_moe"), "EP-SP", "one ETP"),
+    "ling": Family(partial(kinds.reference, "bailing_moe"), "EP-SP", "one PP-grouped"),
+    "hunyuan 3": Family(partial(kinds.reference, "hy_v3"), "", "one EP-SP"),
+    "minimax": Family(partial(kinds.reference, "minimax_m2"), "one EP-SP!", "SP4 SP-CP"),
+    "seed-oss": Family(partial(kinds.reference, "seed_oss"), "", "one SP-cheap"),
+    "phi-3": Family(partial(kinds.reference, "phi3"), "TP-CP!", "one"),
+    "phi-3, short": Family(partial(kinds.reference, "phi3, short"), "", "one SP-unfused"),
+    "gemma3": Family(partial(kinds.reference, "gemma3_text"), "TP-CP!", "one VPP SP-full-cheap"),
+    "nemotron-h": Family(partial(kinds.reference, "nemotron_h"), "one SP-CP!", "EP PP-grouped ETP"),
+    "nemotron-h, dense": Family(partial(kinds.reference, "nemotron_h, dense"), "", "one TP-cheap"),
+    "plm": Family(partial(kinds.reference, "plm"), "", "one SP-cheap"),
     "published kimi": Family(published("kimi"), "PP-grouped", "EP-ETP EP-overlap"),
 }
 

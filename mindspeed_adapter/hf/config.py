@@ -41,6 +41,8 @@ def read_config(entries: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
             "auto_map names the model's own code, which is never run. If that code computes the "
             f"same as transformers' {family.architecture}, remove the entry."
         )
+    if family.assumed is not None:  # Llama's class reads the entries of RoPE, and keeps the rest.
+        plain = {**family.assumed, **plain, "model_type": "llama"}
     try:
         # transformers supplies each family's defaults, and edits what it is given.
         options = family.from_hf(AutoConfig.for_model(**decode_config(json.dumps(plain))))
@@ -82,6 +84,8 @@ def write_config(args: Namespace, source: dict[str, Any]) -> tuple[Family, dict[
 
     for family in sorted(families().values(), key=distance):
         has = {**family.fixed, **family.config_mapping}
+        if has.get("hybrid_layer_pattern"):  # That says whether there are experts.
+            has["num_experts"] = args.num_experts
         if lost := [name for name in STRUCTURE if bool(has.get(name)) != bool(vars(args)[name])]:
             attempts.append((True, [spell(name, vars(args)[name]) for name in lost], family))
             continue

@@ -89,6 +89,8 @@ def export_model(
     with locked(folder / folders.LOCK), folders.staged(folder, "config.json") as staging:
         tensors = chain(_tensors(stored, weights, origin), others.items())
         written = _write_shards(tensors, staging, shard_bytes)
+        if tokens.home:
+            files.copy_own_code(tokens.home, staging)
         if home:
             carried.copy_processors(home, staging)
         for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:

@@ -1,6 +1,7 @@
 """A model's files: its JSON, and its tensors, which are read in bounded memory."""
 
 import json
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,11 +58,23 @@ def own_code(entries: dict[str, Any]) -> str | None:
 
 
 def plain_config(entries: dict[str, Any]) -> dict[str, Any]:
-    """The config.json of the same model, unquantized and on transformers' own code."""
-    dropped = {"quantization_config", "auto_map" if own_code(entries) else None}
-    kept = {name: x for name, x in entries.items() if name not in dropped}
+    """The config.json of the same model, unquantized and on transformers' code, if that has it."""
+    kept = {name: x for name, x in entries.items() if name != "quantization_config"}
     if str(name := entries.get("model_type")) not in CONFIG_MAPPING:
         from mindspeed_adapter.models.family import families  # It loads Megatron.
 
-        kept["model_type"] = next((key for key, x in families().items() if name in x.renamed), name)
+        for key, family in families().items():
+            # Some configs leave the type to their own code.
+            is_own = family.remote_class and own_code(entries) == family.remote_class
+            if name in family.renamed or (is_own and "model_type" not in entries):
+                kept["model_type"] = key
+    if own_code(entries) and str(kept.get("model_type")) in CONFIG_MAPPING:
+        del kept["auto_map"]
     return kept
+
+
+def copy_own_code(source: Path, target: Path) -> None:
+    """Without it, nothing would load a model that transformers lacks."""
+    if (path := source / "config.json").is_file() and own_code(plain_config(read_json(path))):
+        for code in (*source.glob("configuration_*.py"), *source.glob("modeling_*.py")):
+            shutil.copyfile(code, target / code.name)

@@ -68,7 +68,7 @@ def _asked_for(args: Namespace, options: dict[str, Any]) -> dict[str, Any]:
         part["moe_layer_freq"] = layer_pattern(pattern[:layers])
     if isinstance(pattern := options["window_attn_skip_freq"], list):
         part["window_attn_skip_freq"] = None if all(pattern[:layers]) else pattern[:layers]
-    for name in BY_LAYER:
+    for name in (*BY_LAYER, "hybrid_layer_pattern"):
         part[name] = options[name] and options[name][:layers]
     cut = describe(options | part | {"num_layers": layers or options["num_layers"]})
     part["n_hash_layers"] = min(options["n_hash_layers"], cut.num_layers)

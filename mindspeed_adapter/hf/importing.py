@@ -37,7 +37,7 @@ from mindspeed_adapter.models.weights import WeightMapping
 EXTRAS = "huggingface"  # The source's config and tokenizer, for an export when it is gone.
 STAMP = "converted_from.json"
 STAMP_VERSION = 1
-LINEARS = ("linear_", "eh_proj", "e_proj", "h_proj", "in_proj", "out_proj")
+LINEARS = ("linear_", "eh_proj", "e_proj", "h_proj", "in_proj", "out_proj", "fc1_", "fc2_")
 # What Megatron compares with a run's arguments, or takes from a checkpoint, beside the model.
 RUN_ARGUMENTS = {
     "add_position_embedding": True,
@@ -133,6 +133,7 @@ def _write(source: Source, settings: Namespace, weights: list[WeightMapping], fo
     save_config(CheckpointingConfig("torch_dist", 1), str(folder / "release"))
     (folder / EXTRAS).mkdir()
     copy_tokenizer(source.folder, folder / EXTRAS)
+    files.copy_own_code(source.folder, folder / EXTRAS)
     carried.keep(source, folder / EXTRAS)
     copy_generation_config(source.folder, folder / EXTRAS)
     files.write_json(folder / EXTRAS / "config.json", plain_config(source.config))

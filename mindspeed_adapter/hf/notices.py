@@ -11,7 +11,10 @@ def notices(source: Source, args: Namespace) -> Iterator[str]:
     """`source` has been opened for a model of `settings`."""
     if code := own_code(source.config):
         theirs = source.family.architecture
-        yield f"{code} in auto_map is not run. The model computes as transformers' {theirs} does."
+        like = f" The model computes as transformers' {theirs} does."
+        yield f"{code} in auto_map is not run.{like * (source.family.assumed is None)}"
+    if dropped := [name for name in source.shapes if name.startswith(source.family.dropped)]:
+        yield f"{len(dropped)} tensors of multi-token prediction are dropped, such as {dropped[0]}."
     if source.quantized:
         yield f"{len(source.quantized)} quantized tensors are widened, and are exported that way."
     held = source.prediction_layers

@@ -131,7 +131,7 @@ class Source:
             f"{self.paths[name]} has the tensor {name}, and the model of config.json has none."
             for name in self.shapes
             if name not in known and not name.endswith(self.family.ignored)
-            if not name.startswith(self.family.carried)
+            if not name.startswith(self.family.carried + self.family.dropped)
         ]
         report(list(dict.fromkeys(problems)))
         return weights

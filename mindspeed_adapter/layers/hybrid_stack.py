@@ -1,4 +1,4 @@
-"""A stack of Mamba, attention and MLP layers, built without Transformer Engine."""
+"""A stack of Mamba, attention, MLP and expert layers, built without Transformer Engine."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,10 +12,12 @@ from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
+from megatron.core.transformer.moe import moe_layer
 
 from mindspeed_adapter.layers.mamba import MambaLayer, MambaMixer
 from mindspeed_adapter.layers.norm import Norm
 from mindspeed_adapter.layers.provider import layer_submodules
+from mindspeed_adapter.layers.te.linear import TELinear
 from mindspeed_adapter.layers.token_layout import forget_cu_seqlens
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.parallel.algorithms import ALGO, MAMBA_ALGO, check_degree
@@ -28,12 +30,21 @@ class HybridStack(hybrid_block.HybridStack):
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
         layers = _layers(config)
         layers.final_norm = Norm  # Where a release has no such slot, it builds a `TENorm`.
-        with swapped(hybrid_block, TENorm=Norm):
+        # Experts ask for Transformer Engine before they make their latent projections.
+        with (
+            swapped(hybrid_block, TENorm=Norm),
+            swapped(moe_layer, HAVE_TE=True, TELinear=_latent),
+        ):
             super().__init__(config, layers, **options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forget_cu_seqlens()
         return super().forward(*args, **kwargs)
+
+
+def _latent(*sizes: int, gtp_replica_group: Any = None, **options: Any) -> TELinear:
+    """That group is read only where weights are rematerialised, which `TELinear` refuses."""
+    return TELinear(*sizes, **options)
 
 
 def _layers(config: TransformerConfig) -> hybrid_block.HybridStackSubmodules:
@@ -51,7 +62,11 @@ def _layers(config: TransformerConfig) -> hybrid_block.HybridStackSubmodules:
     mlp = replace(
         both, input_layernorm=IdentityOp, self_attention=IdentityOp, self_attn_bda=IdentityFuncOp
     )
+    experts = replace(
+        mlp, mlp=layer_submodules(1, *[False] * 4).mlp, sharded_state_dict_keys_map={}
+    )
     return hybrid_block.HybridStackSubmodules(
+        moe_layer=ModuleSpec(TransformerLayer, submodules=experts),
         mamba_layer=ModuleSpec(MambaLayer, submodules=mamba),
         attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
         mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
@@ -68,14 +83,12 @@ def num_heads(settings: Any) -> int:
 
 def check_stack(settings: Any, pattern: str) -> Iterator[str]:
     """`settings` is the arguments, or a config."""
-    if others := sorted(set(pattern) - set("M*-|")):
-        yield f"--hybrid-layer-pattern has {' '.join(others)}. The adapter builds M, * and -."
-    if (
-        settings.mtp_num_layers
-        or getattr(settings, "num_experts", None)
-        or settings.multi_latent_attention
-    ):
-        yield "A Mamba stack has no multi-token prediction, experts or MLA. Remove their flags."
+    if others := sorted(set(pattern) - set("M*-E|")):
+        yield f"--hybrid-layer-pattern has {' '.join(others)}. The adapter builds M, *, - and E."
+    if settings.mtp_num_layers or settings.multi_latent_attention:
+        yield "A Mamba stack has no multi-token prediction or MLA. Remove their flags."
+    if ("E" in pattern) != any(map(vars(settings).get, ("num_experts", "num_moe_experts"))):
+        yield "An E in --hybrid-layer-pattern and --num-experts need each other. Give both."
     if getattr(settings, "mamba_training_ssm_states_dtype", None):
         yield (
             "--mamba-training-ssm-states-dtype is not supported: states are always summed in fp32."

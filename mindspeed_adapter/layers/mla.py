@@ -133,16 +133,17 @@ class MLASelfAttention(MultiLatentAttention):
         if config.q_lora_rank is None:
             q_plain, q_rotary = self._by_head(self.linear_q_proj, q_latent, widths)
         else:
-            q_plain, q_rotary = self._project(
-                self.q_layernorm, self.linear_q_up_proj, q_latent, widths
-            )
+            q_plain, q_rotary = self._project("q", q_latent, widths)
         widths = (config.qk_head_dim, config.v_head_dim)
-        k_plain, value = self._project(self.kv_layernorm, self.linear_kv_up_proj, kv_latent, widths)
+        k_plain, value = self._project("kv", kv_latent, widths)
         k_rotary = self._rotate(shared_key.unsqueeze(2), freqs, mscale).expand(-1, -1, heads, -1)
         query = torch.cat((q_plain, self._rotate(q_rotary, freqs, mscale)), -1)
         return query, torch.cat((k_plain, k_rotary), -1), value.contiguous()
 
-    def _project(self, norm: Any, linear: Any, latent: Tensor, widths: tuple) -> list[Tensor]:
+    def _project(self, name: str, latent: Tensor, widths: tuple) -> list[Tensor]:
+        norm, linear = getattr(self, f"{name}_layernorm"), getattr(self, f"linear_{name}_up_proj")
+        if getattr(self.config, f"enable_mla_scale_{name}_lora"):
+            norm = partial(_scaled, norm, (self.config.hidden_size / latent.shape[-1]) ** 0.5)
         # With no norm to copy it, a slice would reach the all-gather, and HCCL refuses one.
         latent = latent if self.config.qk_layernorm else latent.contiguous()
         if not self.config.recompute_norm:
@@ -167,6 +168,10 @@ class MLASelfAttention(MultiLatentAttention):
             return rotate(x, freqs, mscale, interleaved=True, from_halves=True)
         group = self.pg_collection.cp
         return apply_rotary_pos_emb(x, freqs, self.config, None, mscale, group, True)
+
+
+def _scaled(norm: Any, scale: float, latent: Tensor) -> Tensor:
+    return norm(latent) * scale
 
 
 def share_rotary(model: torch.nn.Module) -> None:

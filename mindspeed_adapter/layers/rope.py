@@ -4,10 +4,14 @@ from typing import Any
 
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding, rope_utils
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.ops.rope import rope
+from mindspeed_adapter.platforms.devices import default_device
 
 # Every layer rotates by the same angles, so the last cosines and sines serve the whole step.
 _last: tuple[Any, tuple, Tensor, Tensor] | None = None
@@ -46,11 +50,15 @@ def rotate(
     return torch.cat((out[..., :width] * mscale, out[..., width:]), dim=-1)
 
 
+def _plain_embedding(model: Any, user: str) -> Any:
+    if type(embedding := getattr(model, "rotary_pos_emb", None)) is not RotaryEmbedding:
+        raise AdapterError(f'{user} needs position_embedding_type="rope".')
+    return embedding
+
+
 def apply_llama3_scaling(model: Any, default_factor: float) -> None:
     """Scale a new model's frequencies, with Megatron's formula and the config's settings."""
-    config, embedding = model.config, getattr(model, "rotary_pos_emb", None)
-    if embedding is None or type(embedding) is not RotaryEmbedding:
-        raise AdapterError('Llama 3 RoPE scaling needs position_embedding_type="rope".')
+    config, embedding = model.config, _plain_embedding(model, "Llama 3 RoPE scaling")
     embedding.inv_freq = embedding._apply_scaling(
         embedding.inv_freq,
         factor=config.rope_factor or default_factor,
@@ -59,3 +67,40 @@ def apply_llama3_scaling(model: Any, default_factor: float) -> None:
         original_max_position_embeddings=config.rope_original_length or 8192,
     )
     model.rotary_scaling = True
+
+
+def apply_longrope(model: Any) -> None:
+    """The run's length chooses the factors, not a batch's, so that padding changes nothing."""
+    config, embedding = model.config, _plain_embedding(model, "LongRoPE")
+    length = script_flag("seq_length") or model.max_sequence_length
+    kind = "long" if length > config.rope_original_length else "short"
+    factors, pairs = getattr(config, f"{kind}_factor"), len(embedding.inv_freq)
+    if len(factors) != pairs:
+        raise AdapterError(
+            f"--{kind}-factor has {len(factors)} numbers. Give one for each of a head's {pairs} "
+            "rotated pairs of channels."
+        )
+    embedding.inv_freq = embedding.inv_freq / embedding.inv_freq.new_tensor(factors)
+    for attention in (x for x in model.modules() if isinstance(x, SelfAttention)):
+        attention._yarn_concentration_factor = getattr(config, f"{kind}_mscale")
+
+
+def rebase_windows(model: Any) -> None:
+    """Give the layers that have a window other angles, at the positions of the model's own."""
+    config, embedding = model.config, _plain_embedding(model, "--window-rotary-base")
+    pairs = len(embedding.inv_freq)
+    step = embedding.inv_freq[0].item() / (embedding.seq_len_interpolation_factor or 1)
+    own = 1.0 / config.window_rotary_base ** (torch.arange(pairs, device=default_device()) / pairs)
+    own = torch.stack((own, own), int(embedding.rotary_interleaved)).flatten()
+
+    @torch.inference_mode(False)
+    def rebase(attention: Any, args: tuple, given: dict) -> tuple:
+        # The first channel tells each row's position, however the sequence is split or packed.
+        if "in_window" not in vars(freqs := given["rotary_pos_emb"]):
+            freqs.in_window = (freqs[..., :1] / step).round() * own
+        return args, given | {"rotary_pos_emb": freqs.in_window}
+
+    for attention in (x for x in model.modules() if isinstance(x, SelfAttention)):
+        windows = (config.window_size, config.window_attn_skip_freq, attention.layer_number)
+        if is_layer_window_attention(*windows):
+            attention.register_forward_pre_hook(rebase, with_kwargs=True)

@@ -17,11 +17,20 @@ from mindspeed_adapter.patching.swap import swapped
 # Under a per-token loss, Megatron divides the real tokens' auxiliary losses by the count of trained
 # tokens. Tuning sets this to the step's ratio of the two, so that they are means all the same.
 trained_share: Tensor | float = 1.0
+# DeepSeek-V2's, by their names in the log.
+GROUP_LOSSES = {
+    "device_balancing_loss": "moe_device_level_aux_loss_coeff",
+    "comm_balancing_loss": "moe_comm_aux_loss_coeff",
+}
 
 
-def route_real_tokens(routing: Callable, router: Any, padding: Tensor | None) -> Any:
-    """`routing` is Megatron's. padding: [S, B] or None, True where a place holds no token."""
-    group = router.tp_cp_group
+def route_real_tokens(
+    routing: Callable, router: Any, logits: Tensor, padding: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`routing` is Megatron's. logits: [S, B, E]. padding: [S, B], True where there is no token."""
+    group, config = router.tp_cp_group, router.config
+    # DeepSeek-V2's losses count the experts that were chosen, and Megatron's the best of all.
+    counts_choice = config.moe_router_group_score_topk == 1 or _coefficients(config)
     with ExitStack() as stack:
         if padding is not None:
             stack.enter_context(
@@ -29,21 +38,39 @@ def route_real_tokens(routing: Callable, router: Any, padding: Tensor | None) ->
                     router,
                     apply_z_loss=partial(_z_loss, router, ~padding),
                     _apply_aux_loss=partial(_balancing_losses, router, ~padding),
-                    _apply_seq_aux_loss=lambda probs, *_, **__: probs,
+                    _apply_seq_aux_loss=_unchanged,
                     _apply_expert_bias=partial(_count, router._apply_expert_bias, ~padding),
                 )
             )
-        if not router.config.sequence_parallel:  # Tensor-parallel ranks then hold the same tokens.
+        if counts_choice:
+            off = dict.fromkeys(("_apply_aux_loss", "_apply_seq_aux_loss"), _unchanged)
+            stack.enter_context(swapped(router, **off))
+        if not config.sequence_parallel:  # Tensor-parallel ranks then hold the same tokens.
             group = router.cp_group
         if padding is not None or group.size() > 1:
             whole = _Whole(group, padding)
             stack.enter_context(
                 swapped(upstream, sinkhorn=partial(whole.sinkhorn, upstream.sinkhorn))
             )
-            if not router.config.moe_pad_expert_input_to_capacity:
+            if not config.moe_pad_expert_input_to_capacity:
                 drop = partial(whole.drop, upstream.apply_router_token_dropping)
                 stack.enter_context(swapped(upstream, apply_router_token_dropping=drop))
-        return routing()
+        probs, chosen = routing()
+    if counts_choice and router.training and torch.is_grad_enabled():
+        real = chosen.new_ones(logits.shape[:2]) if padding is None else ~padding
+        scores = upstream.compute_routing_scores_for_aux_loss(
+            logits.flatten(0, 1), router.topk, router.score_function, padding_mask=~real.flatten()
+        )[1]
+        probs = _balancing_losses(router, real, probs, scores, chosen & real.reshape(-1, 1))
+    return probs, chosen
+
+
+def _coefficients(config: Any) -> dict[str, float]:
+    return {name: x for name, field in GROUP_LOSSES.items() if (x := getattr(config, field))}
+
+
+def _unchanged(probs: Tensor, *_: Any, **__: Any) -> Tensor:
+    return probs
 
 
 def _count(count: Callable, real: Tensor, routing_map: Tensor, **_: Any) -> None:
@@ -64,17 +91,34 @@ def _balancing_losses(
     router: Any, real: Tensor, probs: Tensor, scores: Tensor, chosen: Tensor, **_: Any
 ) -> Tensor:
     """scores, chosen: [S * B, E], and zero for padding. Each loss is this rank's term of a sum."""
-    scores = scores.unflatten(0, real.shape).sum(0)
-    counts = summed(chosen.unflatten(0, real.shape).sum(0).float(), router.tp_cp_group)
-    lengths = counts.sum(1) / router.topk
-    tokens, scale = lengths.sum().clamp(min=1), scores.shape[1] / router.topk
-    if coefficient := router.get_aux_loss_coeff("aux_loss"):
-        loss = scale * (scores.sum(0) * counts.sum(0)).sum() / tokens.square()
-        probs = _attach(router, probs, "load_balancing_loss", coefficient, loss, tokens)
-    if coefficient := router.get_aux_loss_coeff("seq_aux_loss"):
+    config, experts = router.config, scores.shape[1]
+    of_groups = _coefficients(config)
+    groups = config.moe_router_num_groups if of_groups else 1
+    by_group = (groups, experts // groups)
+    table = torch.cat((chosen, chosen.unflatten(1, by_group).any(2), real.reshape(-1, 1)), 1)
+    table = summed(table.unflatten(0, real.shape).sum(0).float(), router.tp_cp_group)
+    counts, visits, lengths = table[:, :experts], table[:, experts:-1], table[:, -1]
+    scores, tokens = scores.unflatten(0, real.shape).sum(0), lengths.sum().clamp(min=1)
+
+    def balance(scores: Tensor, counts: Tensor, picks: int, by_sample: bool) -> Tensor:
+        """scores, counts: [B, N], summed over tokens that each pick `picks` of the N."""
+        scale = scores.shape[1] / picks
+        if not by_sample:
+            return scale * (scores.sum(0) * counts.sum(0)).sum() / tokens.square()
         each = scale * (scores * counts).sum(1) / lengths.clamp(min=1).square()
-        loss = (each * lengths).sum() / tokens if router.calculate_per_token_loss else each.mean()
-        probs = _attach(router, probs, "seq_load_balancing_loss", coefficient, loss, tokens)
+        return (each * lengths).sum() / tokens if router.calculate_per_token_loss else each.mean()
+
+    for kind, name in {"aux_loss": "load", "seq_aux_loss": "seq_load"}.items():
+        if coefficient := router.get_aux_loss_coeff(kind):
+            loss = balance(scores, counts, router.topk, kind == "seq_aux_loss")
+            probs = _attach(router, probs, f"{name}_balancing_loss", coefficient, loss, tokens)
+    for name, coefficient in of_groups.items():
+        loads = (visits, config.moe_router_group_topk)
+        if name == "device_balancing_loss":
+            loads = (counts.unflatten(1, by_group).sum(2), router.topk)
+        by_sample = "seq_aux_loss" in router.routing_type
+        loss = balance(scores.unflatten(1, by_group).sum(2), *loads, by_sample)
+        probs = _attach(router, probs, name, coefficient, loss, tokens)
     return probs
 
 

@@ -14,6 +14,7 @@ from mindspeed_adapter.messages import flag_of
 # model is the same; only its adapters differ.
 Kind = Literal["weights", "tunable", "run", "lora"]
 LATENT_EPSILON = 1e-6  # Of MLA's latent norms in transformers, whatever config.json says.
+LONGROPE = ("long_factor", "short_factor", "long_mscale", "short_mscale")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def _has_layers(args: Namespace, symbols: str) -> bool:
 
 
 def has_dense_mlp(args: Namespace) -> bool:
-    return _has_layers(args, "-") and not (args.num_experts and args.moe_layer_freq == 1)
+    if args.is_hybrid_model or "longcat" in str(args.spec):  # Beside any experts.
+        return _has_layers(args, "-")
+    return not (args.num_experts and args.moe_layer_freq == 1)
 
 
 _INDEXER: list[tuple[str, int, Kind]] = [
@@ -92,11 +95,11 @@ _ALL = [
         *(Option(f"mup_{x}", 1.0)
           for x in ("width_mult", "embedding_mult", "output_mult", "attn_scale_power")),
     ),
-    *_when(lambda args: _has_layers(args, "*-"), Option(
+    *_when(lambda args: _has_layers(args, "*-E"), Option(
         "add_bias_linear", True, flags="--disable-bias-linear", is_required=True
     )),
     *_when(has_dense_mlp, Option("ffn_hidden_size", is_required=True)),
-    *_when(lambda args: _has_layers(args, "-"),
+    *_when(lambda args: _has_layers(args, "-E"),
         Option("swiglu", False, fields="gated_linear_unit activation_func"),
         Option("squared_relu", False, fields="activation_func"),
         Option("quick_geglu", False, fields="gated_linear_unit activation_func"),
@@ -129,6 +132,8 @@ _ALL = [
                fields="seq_len_interpolation_factor"),
         Option("rope_scaling_type", None, "tunable", "--rope-scaling-type --use-rope-scaling",
                "rope_scaling_type rope_scaling"),
+        Option("dynamic_factor", None, "tunable"),
+        Option("window_rotary_base", None, "tunable"),
         Option("no_rope_freq"),
         Option("mrope_section"),
         Option("linear_attention_freq", flags="--linear-attention-freq --full-attention-interval"),
@@ -150,8 +155,14 @@ _ALL = [
                "rope_factor rope_scaling_factor"),
         Option("low_freq_factor", None, "tunable"),
         Option("high_freq_factor", None, "tunable"),
-        Option("rope_original_length", None, "tunable", "--original-max-position-embeddings",
+    ),
+    *_when(lambda args: args.rope_scaling_type in ("llama3", "longrope"),
+        Option("rope_original_length", None, "tunable", "--original-max-position-embeddings "
+               "--rope-scaling-original-max-position-embeddings",
                older="original_max_position_embeddings"),
+    ),
+    *_when(lambda args: args.rope_scaling_type == "longrope",
+        *(Option(name, None, "tunable") for name in LONGROPE),
     ),
     *_when(lambda args: args.multi_latent_attention or args.position_embedding_type == "yarn",
         Option("rotary_scaling_factor", 1.0, "tunable",
@@ -182,6 +193,7 @@ _ALL = [
         Option("kv_lora_rank", 32),
         Option("v_head_dim", 128),
         Option("latent_norm_epsilon", LATENT_EPSILON, "tunable"),
+        *(Option(f"enable_mla_scale_{x}_lora", False) for x in ("q", "kv")),
     ),
     *_when(lambda args: args.enable_dsa_indexer,
         *(Option(f"dsa_indexer_{x}", size, kind, f"--index-{x} --dsa-indexer-{x}".replace("_", "-"))
@@ -211,6 +223,7 @@ _ALL = [
         Option("moe_shared_expert_gate", False, older="shared_expert_gate",
                flags="--moe-shared-expert-gate --shared-expert-gate"),
         Option("moe_latent_size"),
+        Option("num_zero_experts"),
         Option("moe_apply_probs_on_input", False),
         Option("moe_router_score_function", "softmax", is_required=True),
         Option("moe_router_enable_expert_bias", False),
@@ -222,6 +235,7 @@ _ALL = [
         Option("moe_router_num_groups", None, "tunable", older="n_group"),
         Option("moe_router_group_topk", None, "tunable", older="topk_group",
                fields="moe_router_group_topk moe_router_topk_limited_devices"),
+        Option("moe_router_group_score_topk", None, "tunable"),
         Option("moe_router_topk_scaling_factor", None, "tunable", older="routed_scaling_factor"),
     ),
     *_when(lambda args: args.is_hybrid_model,
@@ -244,8 +258,8 @@ ELSEWHERE = """
     enable_mhc_connections wide_residual_num_streams experimental_attention_variant dim_model_base
     heterogeneous_layers_config_path hybrid_attention_ratio hybrid_mlp_ratio moe_num_hash_layers
     moe_shortcut_connection moe_use_norm_before_up_proj moe_mlp_glu_interleave_size scale_depth
-    moe_shared_expert_glu_interleave_size enable_mla_scale_kv_lora enable_mla_scale_q_lora scale_emb
-    embedding_multiplier_scale output_multiplier_scale
+    moe_shared_expert_glu_interleave_size scale_emb embedding_multiplier_scale
+    output_multiplier_scale
 """.split()  # noqa: SIM905
 OPTIONS = {option.name: option for option in (*_ALL, *map(Option, ELSEWHERE))}
 # Each has an entry for every layer.

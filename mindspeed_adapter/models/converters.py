@@ -2,11 +2,13 @@
 
 import math
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.models.describe import YARN_DEFAULTS
 from mindspeed_adapter.models.family import Converter
+from mindspeed_adapter.models.spellings import longrope_mscale
 
 LLAMA3_SCALING = {
     "rope_factor": "factor",
@@ -38,6 +40,17 @@ def only(entry: str, *supported: Any) -> Converter:
     return Converter(check, lambda _: {} if supported[0] is None else {entry: supported[0]})
 
 
+def dropouts(*entries: str) -> Callable[[dict, Namespace], Iterator[str]]:
+    """A notice of those that are on. Megatron has one for the embedding and the residual sums."""
+
+    def notices(config: dict, args: Namespace) -> Iterator[str]:
+        for entry in filter(config.get, entries):
+            if config[entry] != args.hidden_dropout:
+                yield f"{entry} {config[entry]} is not applied. The nearest is --hidden-dropout."
+
+    return notices
+
+
 def int_if_exact(number: float) -> float:
     return int(number) if number == int(number) else number
 
@@ -45,7 +58,7 @@ def int_if_exact(number: float) -> float:
 def _rope_from_hf(config: Any, is_partial: bool = False) -> dict[str, Any]:
     rope = config.rope_parameters  # transformers has moved the older spelling here.
     kind = rope["rope_type"]
-    require("The RoPE type", kind, "default", "llama3", "linear", "yarn")
+    require("The RoPE type", kind, "default", "llama3", "linear", "yarn", "longrope", "dynamic")
     share = rope.get("partial_rotary_factor", 1.0)
     if not is_partial:
         require("partial_rotary_factor", share, 1.0)
@@ -54,14 +67,36 @@ def _rope_from_hf(config: Any, is_partial: bool = False) -> dict[str, Any]:
             "rotary_percent": share,
             "rotary_base": int_if_exact(rope["rope_theta"]),
             "rotary_seq_len_interpolation_factor": rope["factor"] if kind == "linear" else None,
-            "rope_scaling_type": kind if kind == "llama3" else None,
+            "rope_scaling_type": kind if kind in ("llama3", "longrope") else None,
+            "dynamic_factor": rope["factor"] if kind == "dynamic" and rope["factor"] != 1 else None,
         }
         | {
             name: rope[entry] if kind == "llama3" else None
             for name, entry in LLAMA3_SCALING.items()
         }
         | (_yarn_from_hf(config) if kind == "yarn" else {})
+        | (_longrope_from_hf(config) if kind == "longrope" else {})
     )
+
+
+def _longrope_from_hf(config: Any) -> dict[str, Any]:
+    rope = config.rope_parameters
+    length = rope["original_max_position_embeddings"]
+    factor = rope.get("factor") or config.max_position_embeddings / length
+    mscale = rope.get("attention_factor") or longrope_mscale(factor, length)
+    options = {"rope_original_length": length}
+    for x in ("long", "short"):
+        require(f"LongRoPE's {x}_mscale", rope.get(f"{x}_mscale", mscale), mscale)
+        options |= {f"{x}_factor": rope[f"{x}_factor"], f"{x}_mscale": mscale}
+    return options
+
+
+def _longrope_to_hf(args: Namespace) -> dict[str, Any]:
+    length = int(args.rope_original_length)
+    scaling = {"rope_type": "longrope", "original_max_position_embeddings": length}
+    if args.long_mscale != longrope_mscale(args.max_position_embeddings / length, length):
+        scaling["attention_factor"] = args.long_mscale
+    return scaling | {"long_factor": args.long_factor, "short_factor": args.short_factor}
 
 
 def _yarn_from_hf(config: Any) -> dict[str, Any]:
@@ -95,6 +130,10 @@ def _rope_to_hf(args: Namespace) -> dict[str, Any]:
         scaling = {entry: float(getattr(args, name)) for name, entry in LLAMA3_SCALING.items()}
         length = {"original_max_position_embeddings": int(args.rope_original_length)}
         scaling = {"rope_type": "llama3", **scaling, **length}
+    elif args.rope_scaling_type == "longrope":
+        scaling = _longrope_to_hf(args)
+    elif args.dynamic_factor:
+        scaling = {"rope_type": "dynamic", "factor": float(args.dynamic_factor)}
     elif args.position_embedding_type == "yarn":
         scaling = _yarn_to_hf(args)
     elif factor := args.rotary_seq_len_interpolation_factor:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 from mindspeed_adapter.models.weights import WeightMapping, in_layer, runs, vocabulary
@@ -26,6 +27,23 @@ def linear(
     if has_bias:
         vectors = {f"{part}.bias": (rows,) for part, rows in outputs.items()}
         yield WeightMapping(f"{name}.bias", vectors, 0 if dim == 0 else None, **joining)
+
+
+def fused(weights: Iterable[WeightMapping], **names: str) -> Weights:
+    """`q_proj="qkv_proj"`: what joins `q_proj` and others is that one layer in Hugging Face."""
+    for weight in weights:
+        *path, module, kind = next(iter(weight.parts)).split(".")
+        if module in names:
+            rows = {name: shape[0] for name, shape in weight.parts.items()}
+            name = ".".join((*path, names[module], kind))
+            weight = replace(weight, views=runs(name, rows, 1, *weight.shape[1:]))
+        yield weight
+
+
+def renamed(weights: Iterable[WeightMapping], names: dict[str, str]) -> Weights:
+    """With those pieces of Hugging Face's names replaced, in order."""
+    rename = partial(reduce, lambda name, pair: name.replace(*pair), names.items())
+    return (weight.renamed(rename) for weight in weights)
 
 
 def attention(args: Namespace) -> Weights:
@@ -52,30 +70,38 @@ def attention(args: Namespace) -> Weights:
 def glu(
     name: str, hf_name: str, hidden: int, width: int, bias: bool = False, names: tuple = PROJECTIONS
 ) -> Weights:
-    gate, up, down = (f"{hf_name}.{each}" for each in names)
-    first = {gate: width, up: width}
-    yield from linear(f"{name}.linear_fc1", first, hidden, bias, 0, partition_sizes=(width, width))
+    """With only two `names`, the MLP has no gate."""
+    *first, down = (f"{hf_name}.{each}" for each in names)
+    rows, sizes = dict.fromkeys(first, width), (width, width) * (len(first) - 1)
+    yield from linear(f"{name}.linear_fc1", rows, hidden, bias, 0, partition_sizes=sizes)
     yield from linear(f"{name}.linear_fc2", {down: hidden}, width, bias, 1)
 
 
-def mlp(args: Namespace, hf_norm: str = MLP_NORM) -> Weights:
+def mlp(args: Namespace, hf_norm: str = MLP_NORM, names: tuple = PROJECTIONS) -> Weights:
     yield norm("mlp.linear_fc1.layer_norm_weight", hf_norm, args.hidden_size)
-    yield from glu("mlp", "mlp", args.hidden_size, args.ffn_hidden_size, args.add_bias_linear)
+    yield from glu(
+        "mlp", "mlp", args.hidden_size, args.ffn_hidden_size, args.add_bias_linear, names
+    )
 
 
 def experts(args: Namespace, block: str = "mlp", names: tuple = PROJECTIONS) -> Weights:
     hidden, count, width = args.hidden_size, args.num_experts, args.moe_ffn_hidden_size
     yield norm("pre_mlp_layernorm.weight", MLP_NORM, hidden)
-    yield WeightMapping("mlp.router.weight", {f"{block}.gate.weight": (count, hidden)})
+    choices, inputs = count + (args.num_zero_experts or 0), args.moe_latent_size or hidden
+    yield WeightMapping("mlp.router.weight", {f"{block}.gate.weight": (choices, hidden)})
     if args.moe_router_enable_expert_bias:
-        bias = {f"{block}.gate.e_score_correction_bias": (count,)}
+        bias = {f"{block}.gate.e_score_correction_bias": (choices,)}
         yield WeightMapping("mlp.router.expert_bias", bias, is_float32=True)
     for expert in range(count):
         own, hf_name = f"local_experts.{expert}", f"{block}.experts.{expert}"
         for weight in glu(
-            f"mlp.experts.{own}", hf_name, hidden, width, args.add_bias_linear, names
+            f"mlp.experts.{own}", hf_name, inputs, width, args.add_bias_linear, names
         ):
             yield replace(weight, stack=(weight.name.replace(own, "experts"), (expert,), (count,)))
+    for name, shape in {"fc1": (inputs, hidden), "fc2": (hidden, inputs)}.items():
+        if args.moe_latent_size:
+            own = f"{name}_latent_proj.weight"
+            yield WeightMapping(f"mlp.{own}", {f"{block}.{own}": shape})
     if width := args.moe_shared_expert_intermediate_size:
         yield from glu("mlp.shared_experts", f"{block}.shared_experts", hidden, width, names=names)
 

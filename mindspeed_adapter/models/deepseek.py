@@ -103,6 +103,13 @@ def _rope_to_hf(args: Namespace) -> dict[str, Any]:
     return {"rope_theta": float(args.rotary_base), "rope_scaling": scaling}
 
 
+LATENT = (
+    Converter(_latent_from_hf, _latent_to_hf),
+    Converter(_rope_from_hf, _rope_to_hf),
+    converters.TIED,
+    converters.only("attention_bias", False),
+    converters.only("rope_interleave", True),
+)
 DEEPSEEK_V3 = LLAMA.derive(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
@@ -122,13 +129,7 @@ DEEPSEEK_V3 = LLAMA.derive(
         "multi_latent_attention": True,
         "qk_layernorm": True,
     },
-    converters=(
-        Converter(_latent_from_hf, _latent_to_hf),
-        Converter(_rope_from_hf, _rope_to_hf),
-        *(converters.TIED, converters.SILU, *moe_converters.GROUPED_EXPERTS),
-        converters.only("attention_bias", False),
-        converters.only("rope_interleave", True),
-    ),
+    converters=(*LATENT, converters.SILU, *moe_converters.GROUPED_EXPERTS),
     weights=partial(decoder.weights, attention=attention),
     check=_check,
     before_export=_use_transformers_epsilon,

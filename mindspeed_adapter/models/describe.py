@@ -23,8 +23,8 @@ YARN_DEFAULTS = {
 NO_YARN = {
     x: DEFAULTS[x] for x in ("rotary_scaling_factor", "mscale", "mscale_all_dim", *YARN_DEFAULTS)
 }
-# The other kinds choose or weigh the experts in their own way. The last two are MindSpeed-LLM's.
-TOP_K = {"none", "aux_loss", "seq_aux_loss", "global_aux_loss", "noaux_tc", "softmax_topk"}
+# The other kinds choose or weigh the experts in their own way. The last is MindSpeed-LLM's.
+TOP_K = {"none", "aux_loss", "seq_aux_loss", "global_aux_loss", "noaux_tc"}
 # These specs build what the options alone do.
 PLAIN_SPECS = ("llama_spec", "deepseek_spec", "mamba_spec")
 
@@ -71,7 +71,10 @@ def _in_todays_names(arguments: dict[str, Any]) -> dict[str, Any]:
         for older in given.keys() & option.older.split():
             if name not in given or (given[older] and given[name] in (None, option.default)):
                 given[name] = given[older]
-    if "rope_scaling_mscale" in given and given.get("rope_scaling_type") != "yarn":
+    if "rope_scaling_mscale" in given and given.get("rope_scaling_type") not in (
+        "yarn",
+        "longrope",
+    ):
         given |= NO_YARN
     if given.get("consumed_train_samples"):  # A run that does not say had one epsilon.
         given.setdefault("latent_norm_epsilon", given.get("layernorm_epsilon"))
@@ -96,6 +99,7 @@ def _describe_rope(args: Namespace) -> None:
         args.position_embedding_type = "rope"
     for name, default in LLAMA3.items():
         is_read = args.rope_scaling_type == "llama3"
+        is_read |= args.rope_scaling_type == "longrope" and name == "rope_original_length"
         setattr(args, name, (getattr(args, name) or default) if is_read else None)
     if args.multi_latent_attention:  # Its plain RoPE is YaRN with a factor of 1.
         is_plain = args.rope_type == "rope"
@@ -138,14 +142,14 @@ def normalisation(function: str, topk: int, sums_to_one: bool) -> dict[str, bool
 
 
 def _describe_experts(args: Namespace) -> None:
-    kinds = args.moe_router_load_balancing_type or "none"
-    kinds = [kinds] if isinstance(kinds, str) else kinds
+    spellings.translate_routing(args)
+    kinds = spellings.balancing(args)
     args.moe_router_load_balancing_type = next((x for x in kinds if x not in TOP_K), "aux_loss")
     args.moe_ffn_hidden_size = args.moe_ffn_hidden_size or args.ffn_hidden_size
     args.ffn_hidden_size = args.ffn_hidden_size or args.moe_ffn_hidden_size
 
     pattern = args.moe_layer_freq = args.moe_layer_freq or 1
-    if pattern != 1:  # Layers are then stored apart, even if alike.
+    if pattern not in (1, -1):  # Layers are then stored apart, even if alike.
         args.hetereogenous_dist_checkpoint = True
     spellings.translate_experts(args)
     if isinstance(pattern := args.moe_layer_freq, int):
@@ -153,8 +157,7 @@ def _describe_experts(args: Namespace) -> None:
     args.moe_layer_freq = layer_pattern(pattern)
 
     function, topk = args.moe_router_score_function, args.moe_router_topk
-    is_first = args.moe_router_pre_softmax or "softmax_topk" in kinds
-    is_implied = not is_first if function == "softmax" else topk != 1
+    is_implied = not args.moe_router_pre_softmax if function == "softmax" else topk != 1
     vars(args).update(normalisation(function, topk, bool(is_implied or args.norm_topk_prob)))
     if kept := args.moe_router_topk_limited_devices:
         args.moe_router_num_groups, args.moe_router_group_topk = (
@@ -163,5 +166,9 @@ def _describe_experts(args: Namespace) -> None:
         )
     if args.moe_router_group_topk in (None, 0, args.moe_router_num_groups):
         args.moe_router_num_groups = args.moe_router_group_topk = None
+        args.moe_router_group_score_topk = None
+    elif function != "softmax" and topk // args.moe_router_group_topk == 2:
+        # Only here does Megatron's own rule train as the stated one does.
+        args.moe_router_group_score_topk = args.moe_router_group_score_topk or 2
     if args.moe_router_topk_scaling_factor == 1:
         args.moe_router_topk_scaling_factor = None

@@ -54,6 +54,9 @@ class Family:
     ignored: tuple[str, ...] = ()  # Endings of Hugging Face tensors that are not learned.
     carried: tuple[str, ...] = ()  # Starts of those of other parts, which an export copies.
     # Such a model has its own entries of config.json under `text_config`.
+    dropped: tuple[str, ...] = ()  # Starts of those of prediction layers that it cannot train.
+    # If transformers lacks the model: the entries of config.json that its own code assumes.
+    assumed: Mapping[str, Any] | None = None
     remote_class: str | None = None  # The class in `auto_map` that this stands in for.
     aliases: tuple[str, ...] = ()  # MindSpeed-LLM's values of --model-type-hf.
     renamed: tuple[str, ...] = ()  # Values of `model_type` that transformers does not know.

@@ -16,14 +16,16 @@ CAPS = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "output_logit_softcapping": "final_logit_softcapping",
 }
+NORMS = ("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
 
 layer_spec = per_layer_spec(partial(transformer_layer, module=PostNormLayer))
 
 
-def _mlp(args: Namespace) -> decoder.Weights:
-    yield decoder.norm("post_attn_norm.weight", "post_attention_layernorm", args.hidden_size)
-    yield from decoder.mlp(args, hf_norm="pre_feedforward_layernorm")
-    yield decoder.norm("post_mlp_layernorm.weight", "post_feedforward_layernorm", args.hidden_size)
+def normed_mlp(after_attention: str, before: str, after: str, args: Namespace) -> decoder.Weights:
+    """Takes Hugging Face's names of the three norms around it."""
+    yield decoder.norm("post_attn_norm.weight", after_attention, args.hidden_size)
+    yield from decoder.mlp(args, hf_norm=before)
+    yield decoder.norm("post_mlp_layernorm.weight", after, args.hidden_size)
 
 
 def _caps_from_hf(config: Any) -> dict[str, Any]:
@@ -35,6 +37,13 @@ def _uncounted_flops(args: Namespace) -> int:
     return 2 * args.hidden_size * args.ffn_hidden_size * args.num_layers * args.gelu_tanh
 
 
+SHARED = (
+    *(converters.HEAD_SIZE, converters.TIED, converters.LAYER_WINDOWS),
+    Converter(_caps_from_hf, lambda args: {x: getattr(args, n) for n, x in CAPS.items()}),
+    converters.only("hidden_activation", "gelu_pytorch_tanh"),
+    converters.only("attention_bias", False),
+    converters.only("use_bidirectional_attention", None, False),
+)
 GEMMA2 = LLAMA.derive(
     "gemma2",
     "Gemma2ForCausalLM",
@@ -46,14 +55,8 @@ GEMMA2 = LLAMA.derive(
         "input_embeds_norm": True,
         "layernorm_zero_centered_gamma": True,
     },
-    converters=(
-        *(converters.ROPE, converters.HEAD_SIZE, converters.TIED, converters.LAYER_WINDOWS),
-        Converter(_caps_from_hf, lambda args: {x: getattr(args, n) for n, x in CAPS.items()}),
-        converters.only("hidden_activation", "gelu_pytorch_tanh"),
-        converters.only("attention_bias", False),
-        converters.only("use_bidirectional_attention", None, False),
-    ),
-    weights=partial(decoder.weights, mlp=_mlp),
+    converters=(converters.ROPE, *SHARED),
+    weights=partial(decoder.weights, mlp=partial(normed_mlp, *NORMS)),
     uncounted_flops=_uncounted_flops,
     mindspeed_specs=("gemma2_spec",),
 )

@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import batched
 from typing import Any
 
@@ -11,7 +11,7 @@ from megatron.training.argument_utils import hybrid_config_from_args
 from mindspeed_adapter.features import WITHOUT_TE
 from mindspeed_adapter.layers.hybrid_stack import STACK, check_stack, num_heads
 from mindspeed_adapter.messages import drop_records, logger
-from mindspeed_adapter.models import converters
+from mindspeed_adapter.models import converters, decoder
 from mindspeed_adapter.models.family import Converter, Family, register
 from mindspeed_adapter.models.weights import WeightMapping, vocabulary
 from mindspeed_adapter.parallel.algorithms import MAMBA_ALGO
@@ -118,11 +118,12 @@ def _uncounted_flops(args: Namespace) -> int:
     return layers * (channels + 2 * hidden * (heads - counted_heads))
 
 
-def weights(args: Namespace) -> Iterator[WeightMapping]:
+def weights(args: Namespace, others: Mapping[str, decoder.Part] = {}) -> Iterator[WeightMapping]:
+    """`others` are the weights of the pattern's other symbols."""
     embedding, *output = vocabulary(args, "backbone.embeddings.weight")
     yield embedding
-    for layer in range(args.num_layers):
-        for weight in _layer(args):
+    for layer, symbol in enumerate(args.hybrid_layer_pattern or "M" * args.num_layers):
+        for weight in others.get(symbol, _layer)(args):
             yield weight.within(f"decoder.layers.{layer}", f"backbone.layers.{layer}")
     yield WeightMapping(
         "decoder.final_norm.weight", {"backbone.norm_f.weight": (args.hidden_size,)}
@@ -153,7 +154,7 @@ def _layer(args: Namespace) -> Iterator[WeightMapping]:
 
 
 def _epsilon_from_hf(config: Any) -> dict[str, Any]:
-    converters.require("time_step_limit", tuple(config.time_step_limit), (0, math.inf))
+    converters.require("time_step_limit", tuple(config.time_step_limit), (0, math.inf), (0, 1e308))
     return {"mamba_norm_epsilon": config.layer_norm_epsilon}
 
 
@@ -173,6 +174,10 @@ def _notices(config: dict, args: Namespace) -> Iterator[str]:
         yield "the model sums its residuals in fp32. --fp32-residual-connection does that here."
 
 
+MIXER = (
+    *(converters.TIED, Converter(_epsilon_from_hf, lambda _: {})),
+    *(converters.only("use_bias", False), converters.only("use_conv_bias", True)),
+)
 MAMBA2 = register(
     Family(
         model_type="mamba2",
@@ -196,10 +201,7 @@ MAMBA2 = register(
             "normalization": "RMSNorm",
             "position_embedding_type": "none",
         },
-        converters=(
-            *(converters.TIED, converters.SILU, Converter(_epsilon_from_hf, lambda _: {})),
-            *(converters.only("use_bias", False), converters.only("use_conv_bias", True)),
-        ),
+        converters=(*MIXER, converters.SILU),
         weights=weights,
         model_config=hybrid_config_from_args,
         uncounted_flops=_uncounted_flops,

@@ -45,5 +45,5 @@ QWEN3_MOE = QWEN3.derive(
     "Qwen3MoeForCausalLM",
     config_mapping={"num_experts": "num_experts", **moe_converters.SIZES},
     converters=(*(*converters.USUAL, converters.WINDOW, SWITCH, NO_BIAS), *SPARSE),
-    aliases=("qwen3-moe",),
+    aliases=("qwen3-moe", "qwen3-moe-moe"),  # Some scripts misspell it.
 )

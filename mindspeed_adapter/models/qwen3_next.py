@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mindspeed_adapter.models import converters, decoder, moe_converters, qwen
+from mindspeed_adapter.models import converters, decoder, moe_converters, qwen, qwen2_moe
 from mindspeed_adapter.models.family import Converter
 from mindspeed_adapter.models.weights import View, WeightMapping, runs
 
@@ -57,20 +57,13 @@ def _mixer(tensors: dict[str, tuple[str, ...]], args: Namespace) -> decoder.Weig
         yield weight.within("self_attention", "linear_attn")
 
 
-def _experts(args: Namespace) -> decoder.Weights:
-    for weight in decoder.experts(args):
-        yield weight.renamed(lambda name: name.replace("shared_experts", "shared_expert"))
-    gate = {"mlp.shared_expert_gate.weight": (1, args.hidden_size)}
-    yield WeightMapping("mlp.shared_experts.gate_weight", gate)
-
-
 def _weights(tensors: dict, prefix: str, args: Namespace) -> decoder.Weights:
     def in_prediction_layer(name: str) -> str:
         own = re.sub(r"^model\.layers\.\d+\.", "", name)
         module, _, kind = own.rpartition(".")
         return f"mtp.{PREDICTION[module]}.{kind}" if module in PREDICTION else f"mtp.layers.0.{own}"
 
-    for weight in decoder.weights(args, partial(_mixer, tensors), experts=_experts):
+    for weight in decoder.weights(args, partial(_mixer, tensors), experts=qwen2_moe.experts):
         is_prediction = weight.name.startswith("mtp.")
         rename = in_prediction_layer if is_prediction else partial(re.sub, r"^model\.", prefix)
         yield replace(weight, copies=()).renamed(rename)
@@ -105,8 +98,6 @@ NEWER = (
     converters.only("attn_output_gate", True),
 )
 SIZES = ("conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
-EXPERTS = {"num_experts": "num_experts", **moe_converters.SIZES}
-EXPERTS["moe_shared_expert_intermediate_size"] = "shared_expert_intermediate_size"
 
 QWEN3_5 = qwen.QWEN3.derive(
     "qwen3_5_text",
@@ -119,7 +110,7 @@ QWEN3_5 = qwen.QWEN3.derive(
 QWEN3_5_MOE = QWEN3_5.derive(
     "qwen3_5_moe_text",
     "Qwen3_5MoeForCausalLM",
-    config_mapping=EXPERTS | {"ffn_hidden_size": None},
+    config_mapping=qwen2_moe.EXPERTS | {"ffn_hidden_size": None},
     fixed={"moe_shared_expert_gate": True},
     converters=(*NEWER, moe_converters.NORMALISED_SOFTMAX),
 )

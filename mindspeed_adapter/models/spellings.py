@@ -1,6 +1,8 @@
 """MindSpeed's spellings as Megatron's, for a launch's arguments and a checkpoint's alike."""
 
+import math
 from argparse import Namespace
+from typing import Any
 
 from mindspeed_adapter.indexers import index_pattern
 
@@ -9,8 +11,18 @@ SPELLINGS = """
     use_rope_scaling use_rotary_position_embeddings first_k_dense_replace n_shared_experts
     sliding_window interleave_sliding_window moe_router_topk_limited_devices
     full_attention_interval dsa_indexer_topk_freq dsa_indexer_skip_topk_offset
-    compress_rope_factor original_seq_len
+    compress_rope_factor original_seq_len seq_aux
 """.split()  # noqa: SIM905
+
+_NO_GROUPS = {"moe_router_num_groups": None, "moe_router_group_topk": None, "seq_aux": False}
+_NO_BIAS = {"moe_router_enable_expert_bias": False}
+_NO_SCALE = {"moe_router_topk_scaling_factor": None, "norm_topk_prob": False}
+# MindSpeed's balancing types: Megatron's for each, and the options that it never reads.
+ROUTERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "softmax_topk": ("none", _NO_GROUPS),
+    "pai_megatron_aux_loss": ("aux_loss", _NO_GROUPS | _NO_BIAS | _NO_SCALE),
+    "group_limited_greedy": ("aux_loss", _NO_BIAS),
+}
 
 
 def yarn_conflict(args: Namespace) -> str | None:
@@ -27,7 +39,26 @@ def yarn_conflict(args: Namespace) -> str | None:
     return None
 
 
+def longrope_mscale(factor: float, length: float) -> float:
+    """What LongRoPE multiplies the rotated channels by, to stretch `length` by `factor`."""
+    return math.sqrt(1 + math.log(factor) / math.log(length)) if min(factor, length) > 1 else 1.0
+
+
+def _translate_longrope(args: Namespace) -> None:
+    length = args.yarn_original_max_position_embeddings or args.rope_original_length
+    args.rope_original_length, args.yarn_original_max_position_embeddings = length, None
+    if length and args.max_position_embeddings and args.long_mscale is args.short_mscale is None:
+        factor = args.max_position_embeddings / length
+        args.long_mscale = args.short_mscale = longrope_mscale(factor, length)
+
+
 def translate_rope(args: Namespace) -> None:
+    if args.dynamic_factor == 1:
+        args.dynamic_factor = None
+    if args.rope_scaling_type == "plm":
+        args.rope_scaling_type = None
+    if args.rope_scaling_type == "longrope":
+        _translate_longrope(args)
     if args.rope_scaling_type == "yarn" and not yarn_conflict(args):
         if args.rope_factor is not None:
             args.rotary_scaling_factor = args.rope_factor
@@ -81,7 +112,30 @@ def shared_size(args: Namespace) -> int:
     return args.n_shared_experts * (args.moe_ffn_hidden_size or args.ffn_hidden_size or 0)
 
 
+def balancing(settings: Any) -> list[str]:
+    kinds = settings.moe_router_load_balancing_type or "none"
+    return [kinds] if isinstance(kinds, str) else kinds
+
+
+def translate_routing(args: Namespace) -> list[str]:
+    """Each of MindSpeed's balancing types is a whole router. Returns what that has overridden."""
+    kind, *others = balancing(args)
+    if others or kind not in ROUTERS:
+        return []
+    args.moe_router_load_balancing_type, unread = ROUTERS[kind]
+    if kind == "group_limited_greedy":
+        args.moe_router_group_score_topk = 1
+        if args.norm_topk_prob and args.moe_router_topk > 1:  # DeepSeek-V2 does one or the other.
+            unread = unread | {"moe_router_topk_scaling_factor": None}
+    unread = unread | {"moe_router_score_function": "softmax"}
+    overridden = [name for name, x in unread.items() if vars(args)[name] != x]
+    vars(args).update(unread, moe_router_pre_softmax=True)
+    return overridden
+
+
 def translate_experts(args: Namespace) -> None:
+    if args.moe_layer_freq == -1:  # Scripts say so for every layer.
+        args.moe_layer_freq = 1
     dense, pattern = args.first_k_dense_replace or 0, args.moe_layer_freq
     if dense > 0 and pattern and args.num_layers:  # Scripts say -1 for none.
         if isinstance(pattern, int):

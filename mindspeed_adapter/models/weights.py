@@ -26,6 +26,7 @@ class View(NamedTuple):
     # A view of the tensor, or of one expert's slice, with the part's elements in their order.
     pick: Callable[[Tensor], Tensor] = lambda x: x
     expert: int | None = None
+    first_row: int | None = None  # If the part is consecutive rows, which can be read alone.
 
 
 def runs(name: str, rows: dict[str, int], groups: int, *rest: int) -> dict[str, View]:
@@ -34,7 +35,8 @@ def runs(name: str, rows: dict[str, int], groups: int, *rest: int) -> dict[str, 
     def view(start: int, stop: int) -> View:
         own = slice(start // groups, stop // groups)
         shape = (sum(rows.values()), *rest)
-        return View(name, shape, lambda x: x.unflatten(0, (groups, -1))[:, own])
+        first = start if groups == 1 else None
+        return View(name, shape, lambda x: x.unflatten(0, (groups, -1))[:, own], first_row=first)
 
     ends = list(accumulate(rows.values(), initial=0))
     return dict(zip(rows, map(view, ends, ends[1:]), strict=True))
@@ -136,6 +138,8 @@ class WeightMapping:
     def _read(self, read: Reader, name: str, index: tuple[slice, ...]) -> Tensor:
         if (view := self.views.get(name)) is None:
             return read(name, index)
+        if (at := view.first_row) is not None:
+            return read(view.name, (slice(at + index[0].start, at + index[0].stop), *index[1:]))
         bounds = [slice(0, size) for size in view.shape]
         if view.expert is None:
             return view.pick(read(view.name, tuple(bounds))).reshape(self.parts[name])[index]

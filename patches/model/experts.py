@@ -82,6 +82,11 @@ def check_there_are_experts(args: Namespace) -> Iterator[str]:
     has_shared = args.moe_shared_expert_intermediate_size
     if args.moe_shared_expert_gate and not has_shared:
         yield "--shared-expert-gate would have no effect. Add --n-shared-experts."
+    if args.moe_latent_size and (args.moe_alltoall_overlap_comm or args.moe_shared_expert_overlap):
+        yield (
+            "The shared expert does not read the latent, so --moe-latent-size takes neither "
+            "--moe-alltoall-overlap-comm nor --moe-shared-expert-overlap. Remove them."
+        )
 
 
 @feature.wrap(

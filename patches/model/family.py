@@ -12,6 +12,17 @@ feature = Feature("family", retire="The spec provider can be chosen from outside
 SPECS = "megatron.core.models.gpt.gpt_layer_specs"
 PROVIDER = "megatron.core.models.backends:LocalSpecProvider"
 
+feature.flag(
+    "--num-zero-experts",
+    "LongCat's router has this many more experts, which return their input.",
+    config="model",
+    type=int,
+)
+POST_NORMS = ("--post-self-attn-layernorm", "--post-mlp-layernorm")
+POST_NORM_SPEC = ["mindspeed_adapter.models.gemma2", "layer_spec"]
+for _flag in POST_NORMS:
+    feature.toggle(_flag, f"slime's two are `--spec {' '.join(POST_NORM_SPEC)}`.", status="alias")
+
 
 def _family(args: Namespace) -> Any:
     from mindspeed_adapter.models.family import family_of
@@ -21,12 +32,19 @@ def _family(args: Namespace) -> Any:
 
 @feature.translate
 def translate_for_family(args: Namespace) -> None:
+    is_open = args.spec in (None, ["slime_plugins.models.glm4", "get_glm_spec"])
+    if args.post_self_attn_layernorm and args.post_mlp_layernorm and is_open:
+        args.spec = POST_NORM_SPEC
     _family(args).translate(args)
 
 
 @feature.check
 def check_for_family(args: Namespace) -> Iterable[str]:
-    return _family(args).check(args)
+    if (args.post_self_attn_layernorm or args.post_mlp_layernorm) and args.spec != POST_NORM_SPEC:
+        yield f"{' and '.join(POST_NORMS)} choose the layers. Give both, and no --spec."
+    if args.num_zero_experts and _family(args).model_type != "longcat_flash":
+        yield "--num-zero-experts needs --spec mindspeed_adapter.models.longcat layer_spec."
+    yield from _family(args).check(args)
 
 
 @feature.wrap(

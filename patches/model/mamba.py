@@ -31,7 +31,8 @@ feature.flag(
 )
 feature.flag(
     "--hybrid-layer-pattern",
-    "`M` (Mamba), `*` (attention), `-` (MLP), and `|` between stages. By default, all `M`.",
+    "`M` (Mamba), `*` (attention), `-` (MLP), `E` (experts), and `|` between stages. By "
+    "default, all `M`.",
 )
 feature.flag("--disable-mamba-mem-eff-path", "There is one path.", status="no-effect")
 feature.flag(
@@ -67,7 +68,9 @@ def build_local_stack(
         if not (pattern or hybrid_attention_ratio or hybrid_mlp_ratio or hybrid_layer_config_list):
             pattern = hybrid_layer_pattern = "M" * config.num_layers
         config.context_parallel_algo = config.context_parallel_algo or MAMBA_ALGO
-        raise_problems(list(check_stack(config, pattern or "M*-")))
+        raise_problems(
+            list(check_stack(config, pattern or "M*-" + "E" * bool(config.num_moe_experts)))
+        )
     original(hybrid_stack_spec=spec, hybrid_layer_pattern=hybrid_layer_pattern)
     if hasattr(self, "rotary_pos_emb"):
         self.rotary_pos_emb.rotary_interleaved = self.config.rotary_interleaved

@@ -46,6 +46,10 @@ feature.toggle(
     "checkpoint that MindSpeed-LLM trained sets it.",
     config="model",
 )
+SCALES = ("--enable-mla-scale-q-lora", "--enable-mla-scale-kv-lora")
+for _flag in SCALES:
+    _note = "Multiply that latent, after its norm, by the root of the hidden size over its rank."
+    feature.toggle(_flag, _note, config="model")
 
 WIDTHS = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
 
@@ -61,7 +65,7 @@ def check_prediction(args: Namespace) -> Iterator[str]:
 @feature.check
 @feature.check_config
 def check_up_projections(settings: Any) -> Iterator[str]:
-    for flag in ("--mla-mm-split", "--recompute-mla-up-proj"):
+    for flag in ("--mla-mm-split", "--recompute-mla-up-proj", *SCALES):
         if not getattr(settings, dest_of(flag)):
             continue
         if not settings.multi_latent_attention:
@@ -84,13 +88,18 @@ def check_mla(config: Any) -> Iterator[str]:
         yield "--qk-pos-emb-head-dim must be even, since RoPE rotates pairs of channels."
     if config.rotary_percent != 1:
         yield "MLA rotates --qk-pos-emb-head-dim channels. Remove --rotary-percent."
+    if config.enable_mla_scale_q_lora and not config.q_lora_rank:
+        yield f"{SCALES[0]} would have no effect. Add --q-lora-rank."
+    is_scaled = config.enable_mla_scale_q_lora or config.enable_mla_scale_kv_lora
+    if is_scaled and (config.enable_dsa_indexer or config.kv_compress):
+        yield f"Sparse attention has no scaled latents. Remove {' and '.join(SCALES)}."
     if config.qk_l2_norm:
         yield "MLA has no L2 norm of queries and keys. Remove --qk-l2-norm."
     # Megatron turns it on by itself unless the other biases are disabled.
     if config.add_qkv_bias and not config.add_bias_linear:
         yield "MLA's projections have no bias. Remove --add-qkv-bias."
-    if config.rope_scaling_type == "llama3":
-        yield "MLA has no Llama 3 RoPE scaling. Use --rope-scaling-type yarn."
+    if config.rope_scaling_type in ("llama3", "longrope"):
+        yield "MLA has no Llama 3 RoPE scaling or LongRoPE. Use --rope-scaling-type yarn."
 
 
 @feature.wrap(

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from mindspeed_adapter.features import Feature, add_choices
-from mindspeed_adapter.messages import log_rank_0
+from mindspeed_adapter.messages import dest_of, flag_of, log_rank_0, script_flag
 from mindspeed_adapter.models import spellings
+from mindspeed_adapter.models.spellings import balancing
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("router")
@@ -58,36 +59,41 @@ feature.toggle(
 
 BALANCING = "--moe-router-load-balancing-type"
 GROUPS, GROUP_TOPK = "--moe-router-num-groups", "--moe-router-group-topk"
-# MindSpeed's own balancing types, and the one that balances as each does.
-REFUSED_TYPES = {"softmax_topk": "none", "pai_megatron_aux_loss": "aux_loss"}
-
-
-def _balancing(settings: Any) -> list[str]:
-    kinds = settings.moe_router_load_balancing_type
-    return [kinds] if isinstance(kinds, str) else kinds
-
-
-@feature.wrap(
-    "megatron.training.arguments:_add_moe_args",
-    "Parse MindSpeed's balancing types, so that their refusal can name what to pass.",
+feature.flag(
+    BALANCING,
+    "MindSpeed's types all take the softmax before the top k. `softmax_topk` has no groups or "
+    "loss. `pai_megatron_aux_loss` is `aux_loss` with no groups or scaling. `group_limited_greedy` "
+    "is `aux_loss` with `--moe-router-group-score-topk 1`.",
 )
-def parse_refused_types(original: Callable, parser: ArgumentParser) -> ArgumentParser:
-    return add_choices(original(parser=parser), BALANCING, *REFUSED_TYPES)
+feature.flag(
+    "--moe-router-group-score-topk",
+    f"A group's score is the sum of this many of its best experts', by default `--moe-router-topk` "
+    f"over `{GROUP_TOPK}`. Given 1, as in DeepSeek-V2, losses count the experts actually chosen.",
+    config="model",
+    type=int,
+)
+LOSSES = {
+    "--moe-device-level-aux-loss-coeff": "the groups' shares of the chosen experts",
+    "--moe-comm-aux-loss-coeff": "the tokens that each group receives",
+}
+for _name, _what in LOSSES.items():
+    _note = f"DeepSeek-V2's loss that evens out {_what}. Under `--seq-aux`, in each sample."
+    feature.flag(_name, _note, config="model", type=float, default=0.0)
 
 
-@feature.refuse
-def refuse_types(args: Namespace) -> Iterator[str]:
-    for kind in REFUSED_TYPES.keys() & _balancing(args):
-        yield (
-            f"{BALANCING} {kind} is not supported here, since it overrides other routing flags. "
-            f"To route alike, pass {REFUSED_TYPES[kind]} with --moe-router-pre-softmax, and remove "
-            f"any --seq-aux, {GROUPS} and {GROUP_TOPK}."
-        )
+@feature.wrap("megatron.training.arguments:_add_moe_args", "MindSpeed has more balancing types.")
+def parse_mindspeed_types(original: Callable, parser: ArgumentParser) -> ArgumentParser:
+    return add_choices(original(parser=parser), BALANCING, *spellings.ROUTERS)
 
 
 @feature.translate
 def translate_experts(args: Namespace) -> None:
-    # MindSpeed-LLM's own scripts have both of these idle flags, so they are no errors.
+    # MindSpeed-LLM's own scripts have all of these idle flags, so they are no errors.
+    kind = balancing(args)[0]
+    idle = spellings.translate_routing(args)
+    idle += ["moe_aux_loss_coeff"] * (kind == "softmax_topk" and bool(args.moe_aux_loss_coeff))
+    if idle and args.num_experts:
+        log_rank_0(f"as in MindSpeed, {kind} does not read {', '.join(map(flag_of, idle))}.")
     if args.norm_topk_prob and not args.num_experts:
         log_rank_0("--norm-topk-prob has nothing to normalise without --num-experts.")
     if args.seq_aux and args.num_experts and not args.moe_aux_loss_coeff:
@@ -95,12 +101,14 @@ def translate_experts(args: Namespace) -> None:
     if not args.num_experts:
         return
     spellings.translate_experts(args)
-    if args.seq_aux and _balancing(args) in (["none"], ["aux_loss"]):
+    if args.seq_aux and balancing(args) in (["none"], ["aux_loss"]):
         args.moe_router_load_balancing_type = "seq_aux_loss"
 
 
 @feature.check
 def check_translations(args: Namespace) -> Iterator[str]:
+    if listed := spellings.ROUTERS.keys() & balancing(args):
+        yield f"{BALANCING} {min(listed)} is a whole router. List no other type beside it."
     if not args.num_experts:
         ours = {flag.name: getattr(args, flag.dest) or 0 for flag in NEED_EXPERTS}
         if given := [name for name, value in ours.items() if value > 0]:
@@ -117,13 +125,18 @@ def check_translations(args: Namespace) -> Iterator[str]:
                 "channels, and --moe-shared-expert-intermediate-size another number. Give one of "
                 "them."
             )
-    if args.seq_aux and not {"seq_aux_loss", *REFUSED_TYPES} & {*_balancing(args)}:
+    if args.seq_aux and "seq_aux_loss" not in balancing(args):
         yield f"--seq-aux does not combine with that {BALANCING}. List seq_aux_loss there instead."
 
 
 @feature.check_config
 def check_routing(config: Any) -> Iterator[str]:
     experts, topk = config.num_moe_experts, config.moe_router_topk
+    for name in (*LOSSES, "--moe-router-group-score-topk"):
+        if (value := getattr(config, dest_of(name)) or 0) < 0:
+            yield f"{name} is {value}. It must be above 0."
+        elif value and not (experts and config.moe_router_group_topk):
+            yield f"{name} needs --num-experts, {GROUPS} and {GROUP_TOPK}. Add them."
     if not experts:
         return
     if not 1 <= topk <= experts:
@@ -137,7 +150,7 @@ def check_routing(config: Any) -> Iterator[str]:
             f"--moe-layer-freq is {pattern}. Give a period of at least 1, or a list with a 0 or "
             f"a 1 for each of --num-layers {config.num_layers}."
         )
-    if "sinkhorn" in _balancing(config) and (config.fix_router or config.norm_topk_prob):
+    if "sinkhorn" in balancing(config) and (config.fix_router or config.norm_topk_prob):
         yield f"{BALANCING} sinkhorn takes neither --fix-router nor --norm-topk-prob. Remove them."
 
 
@@ -157,7 +170,9 @@ def _check_groups(config: Any) -> Iterator[str]:
             f"{GROUP_TOPK} {kept} leaves {kept * (experts // groups)} experts, fewer than "
             f"--moe-router-topk {topk}. Keep more groups."
         )
-    elif kept > groups or (kept > topk and kept != groups):
+    elif (best := config.moe_router_group_score_topk or 0) > experts // groups:
+        yield f"--moe-router-group-score-topk {best} exceeds a group's experts. Lower it."
+    elif kept > groups or (kept > topk and kept != groups and not best):
         # A group's score is the sum of its best topk // kept experts: of none, above topk.
         yield f"{GROUP_TOPK} {kept} exceeds {GROUPS} {groups} or --moe-router-topk. Lower it."
 
@@ -168,7 +183,7 @@ def _check_groups(config: Any) -> Iterator[str]:
     "statistics depend on padding, and its capacity on a rank's share of the tokens.",
     retire="The router's top-k function is part of the spec, and sees whole micro-batches.",
 )
-def change_routing(original: Callable, self: Any, padding_mask: Any) -> Any:
+def change_routing(original: Callable, self: Any, logits: Any, padding_mask: Any) -> Any:
     from megatron.core.transformer.moe import router
 
     from mindspeed_adapter.layers.router import route
@@ -178,7 +193,22 @@ def change_routing(original: Callable, self: Any, padding_mask: Any) -> Any:
     if (hashed := vars(self).pop("hashed", None)) is not None:
         changed = partial(changed, precomputed_indices=hashed)
     with swapped(router, topk_routing_with_score_function=changed):
-        return route_real_tokens(original, self, padding_mask)
+        return route_real_tokens(original, self, logits, padding_mask)
+
+
+@feature.wrap(
+    "megatron.core.transformer.moe.moe_logging:MoEMetricsTracker.report",
+    "It logs only the losses that Megatron has.",
+)
+def log_group_losses(original: Callable, track_names: Any) -> Any:
+    from mindspeed_adapter.layers.router_statistics import GROUP_LOSSES
+
+    ours = [name for name, dest in GROUP_LOSSES.items() if script_flag(dest)]
+    return (
+        original(track_names=[*track_names, *ours])
+        if ours and track_names is not None
+        else original()
+    )
 
 
 @feature.wrap(

@@ -8,6 +8,7 @@ from typing import Any
 from mindspeed_adapter.features import Feature
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.models import spellings
+from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("scales", retire="Megatron's config has these options.")
 
@@ -34,6 +35,12 @@ feature.toggle(
     "--post-norm",
     "The spec decides whether a layer has norms after attention and the MLP, as in MindSpeed-LLM.",
     status="no-effect",
+)
+feature.flag(
+    "--fc-type",
+    "`--swiglu` and `--gelu-tanh` decide whether an MLP has a gate.",
+    status="no-effect",
+    choices=["gate_up", "up_down"],
 )
 feature.translate(spellings.translate_window)
 
@@ -76,7 +83,10 @@ def set_fields(original: Callable, self: Any) -> None:
         self.hetereogenous_dist_checkpoint = True
     if self.query_pre_attn_scalar:
         self.softmax_scale = self.query_pre_attn_scalar**-0.5
-    original()
+    # It refuses an expert bias under a softmax, which the adapter's router adds.
+    is_softmax = self.moe_router_score_function == "softmax"
+    with swapped(self, **{"moe_router_enable_expert_bias": False} if is_softmax else {}):
+        original()
 
 
 @feature.wrap(

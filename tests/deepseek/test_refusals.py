@@ -20,6 +20,8 @@ MOE = "--num-experts 6 --moe-ffn-hidden-size 8"
 EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
 GROUPS, KEPT = "--moe-router-num-groups", "--moe-router-group-topk"
 ORIGINAL = "--rope-scaling-original-max-position-embeddings"
+LONGCAT, MINIMAX = (SPEC.replace("deepseek", name) for name in ("longcat", "minimax"))
+LONGROPE = f"--rope-scaling-type longrope {ORIGINAL} 8 --long-factor 2 --short-factor 1"
 CAUSES = {
     f"--num-experts 5 {EP} 2": f"--num-experts 5 is not a multiple of {EP} 2. Use 4 or 6",
     f"{MOE} {EP} 3": "needs a multiple of 3 ranks, but the world size is 2",
@@ -46,8 +48,28 @@ CAUSES = {
     "--n-shared-experts 1 --fix-router": "--n-shared-experts, --fix-router would have no effect",
     SPEC: "The DeepSeek spec needs --multi-latent-attention",
     "--spec mindspeed_llm.tasks.models.spec.other layer_spec": "the adapter has only",
-    f"{MOE} --moe-router-load-balancing-type softmax_topk": "pass none with --moe-router-pre-",
-    f"{MOE} --moe-router-load-balancing-type pai_megatron_aux_loss --seq-aux": "pass aux_loss with",
+    f"{MOE} --moe-router-load-balancing-type softmax_topk aux_loss": "is a whole router",
+    f"{MOE} --moe-comm-aux-loss-coeff 0.1": f"needs --num-experts, {GROUPS} and {KEPT}",
+    f"{MOE} {GROUPS} 3 {KEPT} 1 --moe-device-level-aux-loss-coeff -1": "must be above 0",
+    f"{MOE} {GROUPS} 3 {KEPT} 1 --moe-router-group-score-topk 3": "exceeds a group's experts",
+    f"{MOE} --moe-latent-size 4 --moe-shared-expert-overlap": "does not read the latent",
+    f"{MOE} --num-zero-experts 2": "needs --spec mindspeed_adapter.models.longcat",
+    LONGCAT: "needs --multi-latent-attention and --num-experts",
+    f"{LONGCAT} {MLA} {MOE} --num-zero-experts -1": "must be 0 or more",
+    f"{LONGCAT} {MLA} {MOE} --first-k-dense-replace 1": "take no --moe-layer-freq",
+    f"{LONGCAT} {MLA} {MOE} --mtp-num-layers 1": "take no --mtp-num-layers",
+    "--enable-mla-scale-kv-lora": "Add --multi-latent-attention",
+    MINIMAX: "needs --qk-layernorm and RMSNorm",
+    f"{MINIMAX} {MLA}": "has no MLA",
+    "--post-mlp-layernorm": "Give both, and no --spec",
+    "--long-factor 1,2": "--long-factor would have no effect",
+    "--rope-scaling-type longrope --long-factor 1": "LongRoPE needs --original-max-position",
+    f"{LONGROPE} --long-mscale 2": "both or neither of --long-mscale",
+    f"{LONGROPE} --short-factor 0": "must be above 0",
+    f"{LONGROPE} --rope-scaling-factor 2": "LongRoPE does not read --rope-scaling-factor",
+    f"{LONGROPE} --window-size 3,0 --window-rotary-base 9": "LongRoPE scales every layer",
+    "--window-rotary-base 9": "--window-rotary-base needs --window-size",
+    "--dynamic-factor 0.5": "It must be at least 1",
     f"{MLA} --qk-l2-norm": "MLA has no L2 norm",
     f"{MLA} --add-qkv-bias": "MLA's projections have no bias",
     f"{MLA} --rope-type rope --rotary-seq-len-interpolation-factor 2": "MLA does not read",

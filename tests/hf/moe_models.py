@@ -109,7 +109,7 @@ def trained(kind):
     return train(build(kind), kind, LENGTH)
 
 
-def train(model, kind, length, extra_loss=None, write=None):
+def train(model, kind, length, extra_loss=None, write=None, rename=to_megatron):
     folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
 
     # `parity` draws norms' weights around 1. Where a norm adds 1 itself, each would double.
@@ -129,7 +129,7 @@ def train(model, kind, length, extra_loss=None, write=None):
             write(model, folder) if write else save(model, kind, folder)
         return extra_loss(batch) if extra_loss else 0
 
-    expected = parity.reference(model, to_megatron, FROZEN_BIAS, length, save_first, adjust=centre)
+    expected = parity.reference(model, rename, FROZEN_BIAS, length, save_first, adjust=centre)
     return folder, dataclasses.replace(expected, is_loaded=True)
 
 

@@ -113,7 +113,7 @@ def test_both_spellings_of_rope_give_the_same_settings(published, tmp_path):
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
+        ({"rope_scaling": {"type": "proportional"}}, "RoPE type 'proportional'"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 9.0}}, "spiral"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
@@ -243,7 +243,7 @@ def test_a_named_model_supplies_what_the_checkpoint_lacks(source, tmp_path, refu
     [
         ({"normalization": "LayerNorm"}, "cannot have: --normalization LayerNorm"),
         ({"apply_layernorm_1p": True}, "cannot have: --apply-layernorm-1p"),
-        ({"rotary_interleaved": True}, "cannot have: --rotary-interleaved"),
+        ({"no_rope_freq": 2}, "cannot have: --no-rope-freq 2"),
         ({"window_size": (3, 1)}, "cannot have: --window-size (3, 1)"),
         ({"scale_emb": 12}, "--scale-emb 12"),
         ({"num_layers": 5}, "decoder.layers.4.mlp.linear_fc2.weight is missing"),

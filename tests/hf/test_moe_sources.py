@@ -134,7 +134,6 @@ def test_prediction_layers_are_dropped_with_a_notice(tmp_path, capsys):
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "quantization_config"),
         ({"quantization_config": FP8}, "weight_block_size"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
-        ({"topk_group": 2}, "by its best 4"),
         ({"norm_topk_prob": False}, "norm_topk_prob"),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"rope_interleave": False}, "rope_interleave"),

@@ -92,8 +92,24 @@ MODELS = {
     ),
     "caps": (
         f"""{ROPE} --gelu-tanh --input-embeds-norm --query-pre-attn-scalar 3
-        --attn-logit-softcapping 2 --output-logit-softcapping 3 --interleave-sliding-window 4""",
+        --attn-logit-softcapping 2 --output-logit-softcapping 3 --interleave-sliding-window 4
+        --window-rotary-base 7 --dynamic-factor 2""",
         "",
+    ),
+    "LongCat": (
+        f"""{ROPE} --spec mindspeed_llm.tasks.models.spec.longcat_spec layer_spec --swiglu
+        --multi-latent-attention --q-lora-rank 6 --qk-head-dim 6 --qk-pos-emb-head-dim 4
+        --v-head-dim 8 --enable-mla-scale-q-lora --enable-mla-scale-kv-lora --disable-bias-linear
+        --num-experts 4 --num-zero-experts 3 --ffn-hidden-size 20 --moe-ffn-hidden-size 12
+        --moe-router-load-balancing-type softmax_topk --moe-router-enable-expert-bias""",
+        "",
+    ),
+    "LongRoPE": (
+        f"""{ROPE} --rope-scaling-type longrope --rope-scaling-original-max-position-embeddings 8
+        --long-factor 1,2,3,4 --short-factor 1,1,1,2 --long-mscale 1.5 --short-mscale 1.2
+        --num-experts 8 --moe-router-num-groups 4 --moe-router-group-topk 3 --swiglu
+        --moe-router-group-score-topk 1 --disable-bias-linear""",
+        "--moe-aux-loss-coeff 0.3",
     ),
     "Sinkhorn": (
         f"""{ROPE} --num-experts 4 --moe-router-load-balancing-type sinkhorn --swiglu
@@ -101,9 +117,9 @@ MODELS = {
         "",
     ),
     "hybrid": (
-        f"""{ROPE} --hybrid-layer-pattern M*-M --mamba-state-dim 6 --mamba-head-dim 8
+        f"""{ROPE} --hybrid-layer-pattern M*-E --mamba-state-dim 6 --mamba-head-dim 8
         --mamba-num-groups 2 --mamba-num-heads 12 --mamba-expand 3 --mamba-d-conv 3
-        --mamba-norm-epsilon 0.1 --mamba-chunk-size 4""",
+        --mamba-norm-epsilon 0.1 --mamba-chunk-size 4 --num-experts 4 --moe-latent-size 6""",
         "",
     ),
     "LoRA": (
@@ -111,8 +127,8 @@ MODELS = {
         "",
     ),
 }
-# One has no flag. The others need Transformer Engine, or a vision model's positions.
-UNREACHABLE = {"softmax_scale", "moe_latent_size", "mrope_section"}
+# One has no flag. The other needs a vision model's positions.
+UNREACHABLE = {"softmax_scale", "mrope_section"}
 
 
 @pytest.fixture(scope="module")

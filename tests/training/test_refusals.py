@@ -86,8 +86,8 @@ def test_python_callers_are_refused_too():
     sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
     with pytest.raises(AdapterError, match="--fp8-format"):
         TransformerConfig(**sizes, fp8="e4m3")
-    with pytest.raises(AdapterError, match="'longrope' is unknown"):
-        TransformerConfig(**sizes, rope_scaling_type="longrope")
+    with pytest.raises(AdapterError, match="'spiral' is unknown"):
+        TransformerConfig(**sizes, rope_scaling_type="spiral")
 
 
 def test_every_documented_flag_exists_and_every_refusal_watches_its_flag():

@@ -1,0 +1,91 @@
+"""Nemotron-H and Nemotron 3: each layer is Mamba2, attention without RoPE, an MLP or experts."""
+
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+from mindspeed_adapter.models import converters, decoder, mamba, moe_converters
+from mindspeed_adapter.models.family import Converter
+
+UNGATED = ("up_proj", "down_proj")
+NAMES = {"self_attn": "mixer", "input_layernorm": "norm", decoder.MLP_NORM: "norm"}
+EXPERTS = {
+    **moe_converters.SIZES,
+    "num_experts": "n_routed_experts",
+    "moe_shared_expert_intermediate_size": "moe_shared_expert_intermediate_size",
+    "moe_latent_size": "moe_latent_size",
+}
+
+
+LAYERS = {
+    "*": lambda args: decoder.renamed(decoder.attention(args), NAMES),
+    "-": lambda args: decoder.renamed(decoder.mlp(args, "norm", UNGATED), {"mlp.": "mixer."}),
+    "E": lambda args: decoder.renamed(decoder.experts(args, "mixer", UNGATED), NAMES),
+}
+
+
+def _from_hf(config: Any) -> dict[str, Any]:
+    pattern, inner = config.hybrid_override_pattern, config.mamba_num_heads * config.mamba_head_dim
+    head = getattr(config, "attention_head_dim", config.head_dim)  # The first models' name for it.
+    converters.require("attention_head_dim", head, config.head_dim)
+    options = {
+        "hybrid_layer_pattern": pattern if set(pattern) - {"M"} else None,
+        "mamba_expand": inner // config.hidden_size or 1,  # `expand` is not read.
+    }
+    if "E" in pattern:
+        options |= moe_converters.SIGMOID | {n: getattr(config, x) for n, x in EXPERTS.items()}
+        for converter in moe_converters.GROUPED_SIGMOID:
+            options |= converter.from_hf(config)
+    return options
+
+
+def _to_hf(args: Namespace) -> dict[str, Any]:
+    entries = {
+        "hybrid_override_pattern": args.hybrid_layer_pattern or "M" * args.num_layers,
+        "layers_block_type": None,  # A source's would override the pattern.
+        "num_nextn_predict_layers": 0,
+    }
+    if args.num_experts:
+        entries |= {entry: getattr(args, name) for name, entry in EXPERTS.items()}
+        for converter in moe_converters.GROUPED_SIGMOID:
+            entries |= converter.to_hf(args)
+    return entries
+
+
+NEMOTRON_H = mamba.MAMBA2.derive(
+    "nemotron_h",
+    "NemotronHForCausalLM",
+    config_mapping={
+        "mamba_expand": None,
+        "mamba_head_dim": "mamba_head_dim",
+        "mamba_num_heads": "mamba_num_heads",
+        "mamba_state_dim": "ssm_state_size",
+        "ffn_hidden_size": "intermediate_size",
+        "num_attention_heads": "num_attention_heads",
+        "num_query_groups": "num_key_value_heads",
+        "kv_channels": "head_dim",
+        "max_position_embeddings": "max_position_embeddings",
+        "attention_dropout": "attention_dropout",
+    },
+    fixed={
+        "hybrid_layer_pattern": "M*-E",  # The symbols that it may have.
+        "squared_relu": True,
+        "group_query_attention": True,
+        "add_bias_linear": False,
+    },
+    converters=(
+        *(*mamba.MIXER, Converter(_from_hf, _to_hf)),
+        *(converters.only(x, False) for x in ("attention_bias", "mlp_bias", "mamba_proj_bias")),
+        converters.only("mlp_hidden_act", "relu2"),
+        converters.only("mamba_hidden_act", "silu", "swish"),
+        converters.only("sliding_window", None),
+    ),
+    weights=partial(mamba.weights, others=LAYERS),
+    notices=converters.dropouts("hidden_dropout"),
+    engine_entries=lambda _: {},
+    imported_args=lambda args: {
+        "hybrid_layer_pattern": args.hybrid_layer_pattern or "M" * args.num_layers
+    },
+    dropped=("mtp.",),
+    remote_class="modeling_nemotron_h.NemotronHForCausalLM",
+)
