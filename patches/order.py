@@ -14,14 +14,16 @@ WRAPPERS = {
     "parse_args": "note_typed_flags count_real_layers",
     "validate_args": """prepare_data take_model_options drop_gloo_groups translate_and_check
         skip_gpu_generation_checks""",
-    "TransformerConfig.__post_init__": """take_repatched_options choose_dispatcher
-        drop_missing_fusions check_config set_fields fold_layout""",
+    "TransformerConfig.__post_init__": """take_repatched_options move_fp8_format
+        choose_dispatcher drop_missing_fusions check_config set_fields fold_layout""",
     "OptimizerConfig.__post_init__": "take_repatched_options accept_without_te",
     "OptimizerConfig.validate": "take_repatched_options accept_without_te",
     "OptimizerConfig.finalize_optimizer_config": "take_repatched_options accept_without_te",
-    "GPTModel.__init__": """adapt_model read_before_norms one_rotary_table scale_frequencies
-        draw_whole_tensors complete_sparse_model end_on_the_first_rank""",
-    "HybridModel.__init__": "adapt_model draw_whole_tensors build_local_stack",
+    "GPTModel.__init__": """choose_quantized_layers adapt_model read_before_norms
+        one_rotary_table scale_frequencies draw_whole_tensors complete_sparse_model
+        end_on_the_first_rank""",
+    "HybridModel.__init__": """choose_quantized_layers adapt_model draw_whole_tensors
+        build_local_stack""",
     "GPTModel._preprocess": "read_cu_seqlens_again slice_padding_mask",
     "GPTDataset.__getitem__": "keep_pad_tokens end_documents_at_eod",
     "TransformerBlock.__init__": "join_sums_and_norms recompute_first_mlps",

@@ -20,7 +20,7 @@ from mindspeed_adapter.hf.config import read_config, write_config
 from mindspeed_adapter.hf.files import write_json
 from mindspeed_adapter.hf.source import TABLES
 from mindspeed_adapter.models.describe import describe
-from mindspeed_adapter.models.family import families
+from mindspeed_adapter.models.family import Family, families
 from mindspeed_adapter.scripts.flags import VOCABULARY, Flags
 
 PATH = re.compile(r".*-(dir|path|prefix|file)|save|load|lora-load|ref-model|tokenizer-model")
@@ -89,27 +89,23 @@ def with_our_paths(given: Flags, shared: Path) -> Flags:
     return {name: [paths[name]] if name in paths else values for name, values in given.items()}
 
 
-def write_model(args: Namespace, model_type: str | None, folder: Path) -> None:
-    """A Hugging Face model with random weights, of `model_type` or else any family that fits."""
+def write_model(args: Namespace, flags: Flags, folder: Path) -> None:
+    """A Hugging Face model with random weights, of the named family or else any that fits."""
     model = describe(vars(args) | {"vocab_size": VOCABULARY})
+    model_type, spec = (" ".join(flags.get(name, ())) for name in ("model-type-hf", "spec"))
     named = [x for x in families().values() if model_type in (x.model_type, *x.aliases)]
     if model_type and not named:
         raise AdapterError(f"--model-type-hf {model_type} names no supported family.")
-    configs = []
-    for family in named:
-        family.before_export(own := Namespace(**vars(model)))
-        configs.append(family.to_hf(own))
     try:
-        config = write_config(model, configs[0] if configs else {})[1]
-    except AdapterError:  # The flags depart from the model, which the launch will judge.
-        if not configs:
+        family, config = write_config(model, {})
+        if named and family not in named:
+            config = _nearest(named[0], model)
+    except AdapterError:
+        if args.lora_target_modules:  # It cannot do without a model.
+            named += [x for x in families().values() if any(n in spec for n in x.mindspeed_specs)]
+        if not named:
             raise
-        config = configs[0]
-    config = (
-        configs[0]
-        if named and config["model_type"] not in {x.model_type for x in named}
-        else config
-    )
+        config = _nearest(named[0], model)
     family, options = read_config(config)
     torch.manual_seed(0)
     shapes = {n: x for each in family.weights(describe(options)) for n, x in each.stored.items()}
@@ -117,6 +113,12 @@ def write_model(args: Namespace, model_type: str | None, folder: Path) -> None:
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _nearest(family: Family, model: Namespace) -> dict:
+    """Where the flags depart from the family, the launch will judge that."""
+    family.before_export(model)
+    return {name: x for name, x in family.to_hf(model).items() if x is not None or "rank" in name}
 
 
 def _random(name: str, shape: tuple[int, ...]) -> torch.Tensor:

@@ -45,7 +45,7 @@ def supply(flags: Flags) -> None:
 def _supply_model(args: Namespace, flags: Flags) -> None:
     is_converted = "enable-hf2mg-convert" in flags
     try:
-        write_model(args, " ".join(flags.get("model-type-hf", ())) or None, Path("model"))
+        write_model(args, flags, Path("model"))
     except AdapterError as error:
         if is_converted:
             raise

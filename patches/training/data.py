@@ -1,8 +1,10 @@
 """Tokenizer flags, data files, empty splits, and nodes that share no storage."""
 
 import math
+import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from mindspeed_adapter.data.tokenizer import OF_MINDSPEED, translate_tokenizer_flags
@@ -40,6 +42,23 @@ def accept_mindspeed_tokenizer(original: Callable, parser: ArgumentParser) -> Ar
 @feature.translate
 def translate_tokenizer(args: Namespace) -> None:
     translate_tokenizer_flags(args)
+
+
+@feature.wrap(
+    "megatron.core.tokenizers.text.libraries.huggingface_tokenizer:HuggingFaceTokenizer.__init__",
+    "`GPT2BPETokenizer` asks the Hub for GPT-2's tokenizer, even when it is given both files.",
+    retire="Megatron builds it from the files.",
+)
+def read_bpe_files(
+    original: Callable, tokenizer_path: str, vocab_file: Any, merges_file: Any
+) -> None:
+    if not (tokenizer_path == "gpt2" and vocab_file and merges_file):
+        return original()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+        for name, path in {"vocab.json": vocab_file, "merges.txt": merges_file}.items():
+            Path(folder, name).symlink_to(Path(path).resolve(strict=True))
+        original(tokenizer_path=folder)
 
 
 @feature.translate

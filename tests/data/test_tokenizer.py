@@ -1,3 +1,4 @@
+import argparse
 import json
 import shutil
 import subprocess
@@ -6,10 +7,13 @@ from argparse import ArgumentParser, Namespace
 
 import pytest
 import sentencepiece
+from tokenizers import ByteLevelBPETokenizer
 
+from mindspeed_adapter.cli import preprocess
 from mindspeed_adapter.cli.preprocess import add_arguments
 from mindspeed_adapter.data.tokenizer import load_tokenizer, translate_tokenizer_flags
 from mindspeed_adapter.errors import AdapterError
+from tests.support.tokenizers import sample_text
 
 TEXTS = ["The  for statement\n  loops. ", "昇腾 ☯ 007", "a </s> b"]
 
@@ -141,3 +145,16 @@ def test_importing_is_cheap():
     code = "import sys, mindspeed_adapter.data.tokenizer; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "megatron", "transformers"} & set(modules)
+
+
+def test_gpt2s_kind_reads_the_given_files_and_asks_no_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(sample_text(), 300, special_tokens=["<|endoftext|>"])
+    vocab, merges = bpe.save_model(str(tmp_path))
+    parser = argparse.ArgumentParser()
+    preprocess.add_arguments(parser)
+    given = "--input a --output-prefix b --tokenizer-type GPT2BPETokenizer --vocab-file"
+    tokenizer = load_tokenizer(parser.parse_args([*given.split(), vocab, "--merge-file", merges]))
+    text = sample_text()[0]
+    assert (tokenizer.tokenize(text), tokenizer.eod) == (bpe.encode(text).ids, 0)
