@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from megatron.training import training
 
+from mindspeed_adapter.data import pairs
 from mindspeed_adapter.data.conversations import TEXT_HANDLER
 from mindspeed_adapter.data.preparation import Preparation
 from mindspeed_adapter.errors import AdapterError
@@ -30,9 +31,11 @@ def check(flags: Flags) -> None:
 def supply(flags: Flags) -> None:
     """Write the data and the model, and the flags to train with, in the working folder."""
     args = validate(as_words(flags))
-    # A script that names a handler for its kind of data may read raw files.
-    is_text = "".join(flags.get("data-path", ())).endswith("text.json")
-    if "data-path" in flags and args.handler_name in (None, *[TEXT_HANDLER] * (not is_text)):
+    kind = Path(*flags.get("data-path", ())).stem
+    is_text = kind == "text"
+    # Unless its handler reads such raw files, a script's data has been prepared.
+    handled = {None: None, TEXT_HANDLER: "text"} | dict.fromkeys(pairs.HANDLERS, "pairs")
+    if kind and kind != handled.get(args.handler_name, "instructions"):
         args.handler_name, args.append_eod = None, is_text
         job = Preparation(flags["data-path"][0], "data", args)
         job.refresh(None if is_text else args.seq_length)
