@@ -84,7 +84,7 @@ def write_config(args: Namespace, source: dict[str, Any]) -> tuple[Family, dict[
 
     for family in sorted(families().values(), key=distance):
         has = {**family.fixed, **family.config_mapping}
-        if has.get("hybrid_layer_pattern"):  # That says whether there are experts.
+        if family.may_be_dense:
             has["num_experts"] = args.num_experts
         if lost := [name for name in STRUCTURE if bool(has.get(name)) != bool(vars(args)[name])]:
             attempts.append((True, [spell(name, vars(args)[name]) for name in lost], family))

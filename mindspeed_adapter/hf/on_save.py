@@ -5,14 +5,30 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 from mindspeed_adapter.checkpoints.ranks import gather
-from mindspeed_adapter.errors import raise_problems
+from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.hf.config import read_origin, write_config
+from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.messages import logger, script_flag
+from mindspeed_adapter.models.describe import describe
 
 _running: list[tuple[subprocess.Popen, Path]] = []
 _failures: list[str] = []
+
+
+def check(args: Namespace) -> Iterator[str]:
+    """Before any training: whether some family can express the model."""
+    model = describe(vars(args) | {"vocab_size": 1})
+    if model.unrecorded or not model.max_position_embeddings:  # Megatron has yet to derive those.
+        return
+    try:
+        origin = Source(args.hf_cfg_dir).origin() if args.hf_cfg_dir else read_origin(vars(args))
+        write_config(model, origin.get("config", {}))
+    except AdapterError as error:
+        yield f"--enable-mg2hf-convert could not export: {error}"
 
 
 def start(args: Namespace, checkpoint: Path, iteration: int) -> None:

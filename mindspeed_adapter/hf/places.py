@@ -56,6 +56,11 @@ class Places:
             for chunk in files[self._path(stage, 0)]
             if CHUNK.fullmatch(chunk)
         )
+        # Under DualPipeV the second chunks come back along the stages, to end on the first.
+        ends = ("decoder.final_layernorm", "output_layer")
+        second = files[self._path(0, 0)].get("model1", ())
+        is_v = get("schedules_method") or any(key.startswith(ends) for key in second)
+        chunks[self.pp :] = chunks[self.pp :][:: -1 if is_v else 1]
         before = 0
         for _, stage, chunk in chunks:  # Layers go round the stages once for each virtual chunk.
             places = list(self._places(stage, chunk))
@@ -69,11 +74,10 @@ class Places:
                 self.by_name.setdefault(name, place)
             before += len(numbers)
         last = self.by_name.get("decoder.final_layernorm.weight")
-        if last and last.paths[0] != self._path(self.pp - 1, 0):
+        if last and last.paths[0] != self._path(0 if is_v else self.pp - 1, 0):
             raise AdapterError(
-                f"The model in {folder} does not end on the last pipeline stage, as under "
-                "--schedules-method dualpipev, so its layers are in another order. Convert it with "
-                "MindSpeed-LLM."
+                f"The model in {folder} does not end on the last pipeline stage, or as under "
+                "--schedules-method dualpipev, so the order of its layers is unknown."
             )
 
     def pieces(self, name: str) -> list:

@@ -54,6 +54,7 @@ class Family:
     ignored: tuple[str, ...] = ()  # Endings of Hugging Face tensors that are not learned.
     carried: tuple[str, ...] = ()  # Starts of those of other parts, which an export copies.
     # Such a model has its own entries of config.json under `text_config`.
+    may_be_dense: bool = False  # Its converters, not `config_mapping`, say if there are experts.
     dropped: tuple[str, ...] = ()  # Starts of those of prediction layers that it cannot train.
     # If transformers lacks the model: the entries of config.json that its own code assumes.
     assumed: Mapping[str, Any] | None = None

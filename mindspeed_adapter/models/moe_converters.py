@@ -1,6 +1,7 @@
 """What config.json says of routers, of the layers that have experts, and of MTP layers."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from mindspeed_adapter.models.converters import require
@@ -73,6 +74,26 @@ def _router_to_hf(args: Namespace) -> dict[str, Any]:
         "topk_group": args.moe_router_group_topk or 1,
         "norm_topk_prob": _is_normalised(args),
     }
+
+
+def optional(
+    is_on: Callable[[Any], Any], mapping: dict[str, str], fixed: dict, *converters: Converter
+) -> Converter:
+    """What a family has only if `is_on(config)`: its experts."""
+
+    def from_hf(config: Any) -> dict[str, Any]:
+        if not is_on(config):
+            return {}
+        options = fixed | {name: getattr(config, entry) for name, entry in mapping.items()}
+        return options | {n: x for each in converters for n, x in each.from_hf(config).items()}
+
+    def to_hf(args: Namespace) -> dict[str, Any]:
+        if not args.num_experts:
+            return {mapping["num_experts"]: 0}
+        entries = {entry: getattr(args, name) for name, entry in mapping.items()}
+        return entries | {n: x for each in converters for n, x in each.to_hf(args).items()}
+
+    return Converter(from_hf, to_hf)
 
 
 SIZES = {"moe_ffn_hidden_size": "moe_intermediate_size", "moe_router_topk": "num_experts_per_tok"}

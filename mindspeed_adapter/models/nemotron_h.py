@@ -28,28 +28,20 @@ def _from_hf(config: Any) -> dict[str, Any]:
     pattern, inner = config.hybrid_override_pattern, config.mamba_num_heads * config.mamba_head_dim
     head = getattr(config, "attention_head_dim", config.head_dim)  # The first models' name for it.
     converters.require("attention_head_dim", head, config.head_dim)
-    options = {
+    return {
         "hybrid_layer_pattern": pattern if set(pattern) - {"M"} else None,
         "mamba_expand": inner // config.hidden_size or 1,  # `expand` is not read.
     }
-    if "E" in pattern:
-        options |= moe_converters.SIGMOID | {n: getattr(config, x) for n, x in EXPERTS.items()}
-        for converter in moe_converters.GROUPED_SIGMOID:
-            options |= converter.from_hf(config)
-    return options
+
+
+def _pattern(args: Namespace) -> str:
+    return args.hybrid_layer_pattern or "M" * args.num_layers
 
 
 def _to_hf(args: Namespace) -> dict[str, Any]:
-    entries = {
-        "hybrid_override_pattern": args.hybrid_layer_pattern or "M" * args.num_layers,
-        "layers_block_type": None,  # A source's would override the pattern.
-        "num_nextn_predict_layers": 0,
-    }
-    if args.num_experts:
-        entries |= {entry: getattr(args, name) for name, entry in EXPERTS.items()}
-        for converter in moe_converters.GROUPED_SIGMOID:
-            entries |= converter.to_hf(args)
-    return entries
+    # A source's list of layers would override the pattern.
+    entries = {"layers_block_type": None, "num_nextn_predict_layers": 0}
+    return {**entries, "hybrid_override_pattern": _pattern(args)}
 
 
 NEMOTRON_H = mamba.MAMBA2.derive(
@@ -68,13 +60,16 @@ NEMOTRON_H = mamba.MAMBA2.derive(
         "attention_dropout": "attention_dropout",
     },
     fixed={
-        "hybrid_layer_pattern": "M*-E",  # The symbols that it may have.
         "squared_relu": True,
         "group_query_attention": True,
         "add_bias_linear": False,
     },
     converters=(
         *(*mamba.MIXER, Converter(_from_hf, _to_hf)),
+        moe_converters.optional(
+            lambda config: "E" in config.hybrid_override_pattern,
+            *(EXPERTS, moe_converters.SIGMOID, *moe_converters.GROUPED_SIGMOID),
+        ),
         *(converters.only(x, False) for x in ("attention_bias", "mlp_bias", "mamba_proj_bias")),
         converters.only("mlp_hidden_act", "relu2"),
         converters.only("mamba_hidden_act", "silu", "swish"),
@@ -83,9 +78,8 @@ NEMOTRON_H = mamba.MAMBA2.derive(
     weights=partial(mamba.weights, others=LAYERS),
     notices=converters.dropouts("hidden_dropout"),
     engine_entries=lambda _: {},
-    imported_args=lambda args: {
-        "hybrid_layer_pattern": args.hybrid_layer_pattern or "M" * args.num_layers
-    },
+    imported_args=lambda args: {"hybrid_layer_pattern": _pattern(args)},
+    may_be_dense=True,
     dropped=("mtp.",),
     remote_class="modeling_nemotron_h.NemotronHForCausalLM",
 )

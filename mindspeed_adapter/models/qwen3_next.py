@@ -114,12 +114,18 @@ QWEN3_5_MOE = QWEN3_5.derive(
     fixed={"moe_shared_expert_gate": True},
     converters=(*NEWER, moe_converters.NORMALISED_SOFTMAX),
 )
-QWEN3_NEXT = QWEN3_5_MOE.derive(
+QWEN3_NEXT = QWEN3_5.derive(
     "qwen3_next",
     "Qwen3NextForCausalLM",
-    config_mapping={"ffn_hidden_size": "intermediate_size"},
     # The published folders have a prediction layer, and their configs do not say so.
-    converters=(*SHARED, _prediction("num_nextn_predict_layers", 1), *qwen.SPARSE),
+    converters=(
+        *(*SHARED, _prediction("num_nextn_predict_layers", 1)),
+        moe_converters.optional(
+            lambda config: config.num_experts,
+            *(qwen2_moe.EXPERTS, {"moe_shared_expert_gate": True}, *qwen.SPARSE),
+        ),
+    ),
+    may_be_dense=True,
     weights=partial(_weights, BY_KEY_HEAD, "model."),
     aliases=("qwen3-next",),
 )

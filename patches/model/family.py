@@ -44,6 +44,10 @@ def check_for_family(args: Namespace) -> Iterable[str]:
         yield f"{' and '.join(POST_NORMS)} choose the layers. Give both, and no --spec."
     if args.num_zero_experts and _family(args).model_type != "longcat_flash":
         yield "--num-zero-experts needs --spec mindspeed_adapter.models.longcat layer_spec."
+    if getattr(args, "enable_mg2hf_convert", False):
+        from mindspeed_adapter.hf import on_save
+
+        yield from on_save.check(args)
     yield from _family(args).check(args)
 
 

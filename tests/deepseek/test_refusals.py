@@ -69,6 +69,7 @@ CAUSES = {
     f"{LONGROPE} --rope-scaling-factor 2": "LongRoPE does not read --rope-scaling-factor",
     f"{LONGROPE} --window-size 3,0 --window-rotary-base 9": "LongRoPE scales every layer",
     "--window-rotary-base 9": "--window-rotary-base needs --window-size",
+    "--enable-mg2hf-convert --save x --no-rope-freq 2": "could not export: No supported arch",
     "--dynamic-factor 0.5": "It must be at least 1",
     f"{MLA} --qk-l2-norm": "MLA has no L2 norm",
     f"{MLA} --add-qkv-bias": "MLA's projections have no bias",

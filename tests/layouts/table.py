@@ -98,6 +98,23 @@ SLOW = {
         --moe-ffn-hidden-size 12 --moe-grouped-gemm --num-layers 4""",
         EXPERTS,
     ),
+    "losses of groups": (
+        f"""{MOE} {BALANCING} group_limited_greedy --num-experts 8 --moe-router-num-groups 4
+        --moe-router-group-topk 3 --moe-router-topk 2 --moe-aux-loss-coeff 0.3
+        --moe-device-level-aux-loss-coeff 0.5 --moe-comm-aux-loss-coeff 0.7
+        --calculate-per-token-loss""",
+        EXPERTS,
+    ),
+    "zero experts": (
+        f"""{MOE} {MLA} --spec mindspeed_adapter.models.longcat layer_spec --num-zero-experts 3
+        --enable-mla-scale-kv-lora --moe-router-enable-expert-bias --moe-aux-loss-coeff 0.3
+        --moe-router-bias-update-rate 0.05 --moe-z-loss-coeff 0.1 --reset-attention-mask""",
+        EXPERTS,
+    ),
+    "second base": (
+        f"{ROPE} --interleave-sliding-window 5 --window-rotary-base 7 --reset-attention-mask",
+        [SPLIT, STAGED],
+    ),
     "top 1": (
         f"""{ROPE} --quick-geglu --glu-linear-offset 1 --activation-func-clamp-value 0.5
         --num-experts 4 --moe-router-topk 1 --moe-router-pre-softmax --moe-apply-probs-on-input""",

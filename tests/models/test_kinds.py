@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.config import read_config, write_config
@@ -21,7 +21,7 @@ from tests.hf import models
 from tests.hf.models import NO_TEXT, command, edit_config, edit_tensors, saving, tensors
 from tests.hf.moe_models import FROZEN_BIAS, TEXT
 from tests.npu.jobs import CHEAP, assert_as_on_the_cpu
-from tests.support import kinds, parity
+from tests.support import kinds, parity, recent
 from tests.support.layouts import BOTH, FULL, PP2, SP2
 from tests.support.ranks import run_ranks
 from tests.support.training import logged_flops, words
@@ -115,12 +115,18 @@ SCRIPTS = {
     "phi3": f"""{GQA} --rotary-percent 0.75 --window-size 8,0 --rope-scaling-type longrope
         --long-factor 1.1,3,7 --short-factor 1,1.2,1.5 --longrope-freqs-type outer
         --rope-scaling-original-max-position-embeddings {kinds.LENGTH - 1}""",
+    "gemma3_text": f"""{re.sub("--(swiglu|untie)[a-z-]*", "", GQA)} {SPEC}.gemma2_spec layer_spec
+        --num-layers 4 --kv-channels 12 --qk-layernorm --gelu-tanh --input-embeds-norm
+        --add-rmsnorm-offset --query-pre-attn-scalar 3 --window-size 4,0 --window-attn-skip-freq 3
+        --window-rotary-base 7 --rotary-seq-len-interpolation-factor 3""",
     "plm": f"""{re.sub("--(swiglu|untie|qk-layernorm)[a-z-]*", "", MLA)} {SPEC}.plm_spec layer_spec
         --squared-relu --rope-scaling-type plm --fc-type up_down""",
 }
 
 
-@pytest.mark.parametrize("name", each(SCRIPTS, "deepseek_v2, lite", "glm4, slime", "phi3"))
+@pytest.mark.parametrize(
+    "name", each(SCRIPTS, "deepseek_v2, lite", "glm4, slime", "phi3", "gemma3_text")
+)
 def test_a_scripts_flags_are_the_model(name, tmp_path):
     kind = name.removesuffix(", slime")
     expected = replace(kinds.trained(kind)[1], is_loaded=False)
@@ -134,9 +140,27 @@ def test_a_scripts_flags_are_the_model(name, tmp_path):
     )
 
 
+def test_a_frequency_of_minus_one_gives_every_layer_experts():
+    source = source_of("qwen2_moe")
+    flags = ("--hf-model", source, NO_TEXT, "--moe-layer-freq -1 --first-k-dense-replace -1")
+    theirs = models.their_losses(source, TEXT, experts_implementation="eager")
+    models.assert_close(models.our_losses(1, *flags, tokens=TEXT), theirs)
+
+
+def test_qwen3_next_may_have_no_experts(tmp_path):
+    source, saved, out = (tmp_path / x for x in "abc")
+    torch.manual_seed(0)
+    recent.build("qwen3_next", num_experts=0, initializer_range=0.1).save_pretrained(source)
+    flags = ("--hf-model", source, NO_TEXT, "--max-position-embeddings 600", saving(saved))
+    ours = models.our_losses(1, *flags, tokens=TEXT)
+    assert command("export-hf", saved, out) == 0
+    models.assert_identical(tensors(out), tensors(source))
+    models.assert_close(ours, models.their_losses(out, TEXT, use_cache=False))
+
+
 def test_a_softmax_routers_bias_follows_all_of_its_experts(tmp_path):
-    model, counts = kinds.build("longcat_flash"), []
-    model = type(model).from_pretrained(source := source_of("longcat_flash"))
+    source, counts = source_of("longcat_flash"), []
+    model = AutoModelForCausalLM.from_pretrained(source, experts_implementation="eager")
     router = model.model.layers[0].mlp.router
     router.register_forward_hook(lambda *call: counts.append(call[2][2].flatten()))
     model(TEXT[:, :-1])
