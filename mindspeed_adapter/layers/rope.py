@@ -89,7 +89,9 @@ def rebase_windows(model: Any) -> None:
     """Give the layers that have a window other angles, at the positions of the model's own."""
     config, embedding = model.config, _plain_embedding(model, "--window-rotary-base")
     pairs = len(embedding.inv_freq)
-    step = embedding.inv_freq[0].item() / (embedding.seq_len_interpolation_factor or 1)
+    step = embedding.inv_freq[0].to(default_device()) / (
+        embedding.seq_len_interpolation_factor or 1
+    )
     own = 1.0 / config.window_rotary_base ** (torch.arange(pairs, device=default_device()) / pairs)
     own = torch.stack((own, own), int(embedding.rotary_interleaved)).flatten()
 

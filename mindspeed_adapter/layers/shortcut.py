@@ -1,9 +1,9 @@
 """LongCat's layer, and its experts that return their input."""
 
 import copy
+import threading
 from dataclasses import replace
 from functools import partial
-from threading import get_ident
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -13,7 +13,14 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from mindspeed_adapter.layers.provider import layer_submodules
-from mindspeed_adapter.patching.swap import swapped
+
+# What a later step of the same pass adds. Another micro-batch's pass may run in another thread.
+_waiting = threading.local()
+
+
+def _hold(output_and_bias: tuple, residual: Tensor, dropout: float) -> Tensor:
+    _waiting.shortcut = output_and_bias
+    return residual
 
 
 class ShortcutLayer(TransformerLayer):
@@ -32,22 +39,16 @@ class ShortcutLayer(TransformerLayer):
             config=self.config, pg_collection=self.pg_collection, is_mtp_layer=False
         )
         self.second = TransformerLayer(config=config, submodules=dense, **options)
+        self.mlp_bda = lambda *_: _hold
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple:
-        held: list[tuple] = []
-
-        def hold(output_and_bias: tuple, residual: Tensor, _: float) -> Tensor:
-            held.append(output_and_bias)
-            return residual
-
-        with swapped(self, mlp_bda=lambda *_: hold):
-            hidden, _ = super().forward(hidden_states, *args, **kwargs)
-        mode = (self.training, self.config.bias_dropout_fusion)
+        hidden, _ = super().forward(hidden_states, *args, **kwargs)
+        shortcut = _waiting.__dict__.pop("shortcut")
+        add = get_bias_dropout_add(self.training, self.config.bias_dropout_fusion)
         # The norm runs again, since its first output may have been dropped until backward.
-        output = self.dense_mlp(self.pre_mlp_layernorm(hidden))
-        hidden = get_bias_dropout_add(*mode)(output, hidden, self.hidden_dropout)
+        hidden = add(self.dense_mlp(self.pre_mlp_layernorm(hidden)), hidden, self.hidden_dropout)
         hidden, context = self.second(hidden, *args, **kwargs)
-        return self.mlp_bda(*mode)(held.pop(), hidden, self.hidden_dropout), context
+        return add(shortcut, hidden, self.hidden_dropout), context
 
 
 class ZeroExpertRouter(TopKRouter):
@@ -70,8 +71,6 @@ class ZeroExpertLayer(MoELayer):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        # By thread, since two micro-batches may be under way in one layer.
-        self.returned: dict[int, Tensor] = {}
         # Megatron's dispatcher counts its rows only under a capacity, whose size it never reads.
         self.token_dispatcher.config = config = copy.copy(self.token_dispatcher.config)
         config.moe_expert_capacity_factor = config.moe_expert_capacity_factor or 1.0
@@ -79,8 +78,8 @@ class ZeroExpertLayer(MoELayer):
     def route(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple:
         probs, chosen = super().route(hidden_states, *args, **kwargs)
         weights = vars(probs).pop("of_zero_experts").view(*hidden_states.shape[:2], 1)
-        self.returned[get_ident()] = hidden_states * weights.to(hidden_states.dtype)
+        _waiting.returned = hidden_states * weights.to(hidden_states.dtype)
         return probs, chosen
 
     def postprocess(self, *args: Any, **kwargs: Any) -> Tensor:
-        return super().postprocess(*args, **kwargs) + self.returned.pop(get_ident())
+        return super().postprocess(*args, **kwargs) + _waiting.__dict__.pop("returned")

@@ -55,8 +55,14 @@ def tuning(model, alpaca, tmp_path):  # noqa: F811
             [(2, f"{TIGHT} {CP2}")],
             marks=SLOW,
         ),
+        pytest.param(
+            f"""{SEQUENCES} --moe-router-num-groups 2 --moe-router-group-topk 1
+            --moe-device-level-aux-loss-coeff 0.5 --moe-comm-aux-loss-coeff 0.7""",
+            [(4, f"{TIGHT} {WHOLE_EXPERTS} {CP2}")],
+            marks=SLOW,
+        ),
     ],
-    ids=["stages", "prediction", "by micro-batch", "packs", "capacity"],
+    ids=["stages", "prediction", "by micro-batch", "packs", "capacity", "groups"],
 )
 def test_routers_see_no_padding(tuning, flags, layouts):
     # Megatron's logs of MTP's loss are means of its micro-batches' or shards' means.

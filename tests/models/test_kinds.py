@@ -21,8 +21,10 @@ from tests.hf import models
 from tests.hf.models import NO_TEXT, command, edit_config, edit_tensors, saving, tensors
 from tests.hf.moe_models import FROZEN_BIAS, TEXT
 from tests.npu.jobs import CHEAP, assert_as_on_the_cpu
+from tests.planner.runs import plans
+from tests.schedules.test_parity import longer, match
 from tests.support import kinds, parity, recent
-from tests.support.layouts import BOTH, FULL, PP2, SP2
+from tests.support.layouts import BOTH, EP2, FULL, GROUPED, PP2, SP2
 from tests.support.ranks import run_ranks
 from tests.support.training import logged_flops, words
 from tests.tuning.test_lora_weights import EVERY_STEP, LORA, assert_exports
@@ -268,6 +270,22 @@ def test_fewer_layers_are_written_over_the_sources(kind):
     options = read_config(source)[1] | {"num_layers": 2}
     options["hybrid_layer_pattern"] = options["hybrid_layer_pattern"] and "ME"
     assert read_config(write_config(describe(options), source)[1])[1]["num_layers"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recomputed", ["", FULL])
+def test_longcat_beside_another_micro_batchs_backward(recomputed):
+    layout = f"{PP2} {EP2} {GROUPED} --schedules-method dualpipev --moe-fb-overlap"
+    source, expected = longer(kinds.trained, 20, kind="longcat_flash")
+    seen, _ = match(expected, 4, "--hf-model", source, layout, recomputed)
+    assert all(each["switches"] for each in seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["longcat_flash", "gemma3_text", "phi3", "nemotron_h"])
+def test_plan_runs_it(kind):
+    flags = words(models.RUN, "--hf-model", source_of(kind), NO_TEXT, "--mock-data --bf16")
+    assert plans((2, flags, split(kind)))
 
 
 @pytest.mark.slow
