@@ -9,7 +9,8 @@ from mindspeed_adapter.patches.releases import megatron_version
 from tests.hf.models import NO_TEXT, RUN, save_model
 from tests.mxfp8 import audit
 from tests.npu.jobs import COMMON, DEEPSEEK, DELTA, LLAMA, MAMBA, MOE, SPARSE, V4
-from tests.support.layouts import BOTH, CP2, EP2, FULL, INTERLEAVED, SELECTIVE, SP2, TP2
+from tests.support import deepseek
+from tests.support.layouts import BOTH, CP2, EP2, FULL, INTERLEAVED, PP2, SELECTIVE, SP2, TP2
 from tests.support.npu import run_on_npu
 from tests.support.ranks import run_ranks
 from tests.support.training import words
@@ -22,6 +23,15 @@ SIZES = """
 REUSE = "--fp8-reuse-quantized-weight"
 UNFUSED = "--no-gradient-accumulation-fusion"
 CHEAP = "--recompute-norm --recompute-activation-function"
+DUALPIPEV = f"""
+    {PP2} --schedules-method dualpipev --dualpipev-dw-detach --moe-fb-overlap --moe-grouped-gemm
+    --num-layers 4 --global-batch-size 16
+"""
+LONGCAT = """
+    --spec mindspeed_llm.tasks.models.spec.longcat_spec layer_spec --num-zero-experts 4
+    --num-layers 1 --q-lora-rank 36 --num-experts 4 --moe-router-topk 2 --moe-ffn-hidden-size 36
+    --moe-router-load-balancing-type none --moe-token-dispatcher-type alltoall
+"""
 # Relative, by norm. An unquantised product is off by 3% to 5%.
 FP32_BOUND, BF16_BOUND = 1e-5, 6e-3
 SINCE_0_20 = pytest.mark.skipif(megatron_version() < "0.20", reason="The flag is newer.")
@@ -68,6 +78,8 @@ def assert_audited(run, ranks, flags, unquantized, bound, **options):
             r"layers\.[023]",
         ),
         job("MTP", 1, f"{DEEPSEEK} --mtp-num-layers 1 --keep-mtp-in-bf16", "mtp", SINCE_0_20),
+        job("DualPipeV", 4, f"{DEEPSEEK} {EP2} {DUALPIPEV} {REUSE}"),
+        job("LongCat", 1, f"{deepseek.FLAGS} {LONGCAT}", marks=pytest.mark.slow),
         job("Mamba", 1, f"{MAMBA} --num-layers 3 --hybrid-layer-pattern M*-"),
         job("delta net", 2, f"{LLAMA} {DELTA} {CP2}", marks=pytest.mark.slow),
         job("sparse", 1, f"{DEEPSEEK} {SPARSE} --indexer-loss-coeff 1", "kv_up_proj"),
