@@ -94,7 +94,7 @@ def check_products(sizes, dtype, recipe, total, widths=(72, 40)):
         weight.main_grad = torch.zeros_like(weight, dtype=total)
         weight.accumulation_kernel = "auto"
     x.requires_grad_()
-    with deferring() as waiting:
+    with deferring(weights if total else ()) as waiting:
         for _ in range(2):  # Doubling rounds nothing, and shows that the second is added.
             if is_grouped:
                 out = GroupedMatmul(weights, Groups(rows, torch.tensor(rows).to(x.device)), recipe)(
