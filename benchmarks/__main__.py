@@ -18,6 +18,7 @@ NAMES = [
     "lengths",
     "moe",
     "overlap",
+    "pipeline",
     "optimizer",
     "context",
     "mamba",

@@ -53,7 +53,7 @@ class Schedule:
         stages, counts, split = self.stages(rank), Counter[tuple[bool, str]](), deque[Action]()
         for word in self._1f1b(rank) if self.group else self._dualpipev(rank):
             step = []
-            for kind, chunk in ((part[0], part[1:]) for part in word.split("&")):
+            for kind, chunk in ((part[0], part[1:]) for part in word.split("+")):
                 if kind == "W":
                     step += [split.popleft()._replace(kind="W")] if split else []
                     continue
@@ -63,18 +63,22 @@ class Schedule:
                     kind = "B" if kind == "I" and not self.splits else kind
                     step.append(Action(kind, stages[int(chunk)], microbatch))
                     split += step[-1:] * (kind == "I")
-            yield from [tuple(step)] if step and self.overlaps else zip(step)
+            yield from [tuple(step)] if step else []
 
     def _dualpipev(self, rank: int) -> list[str]:
         """DeepSeek's order. With too few micro-batches, `steps` leaves the others out."""
         near, far = rank + 1, self.ranks - rank - 1
-        steady = ["F0&B1", "F1&B0"] * (max(self.microbatches - 2 * self.ranks, 0) + near)
-        if not far:  # Its neighbour is waiting for this forward pass.
-            steady[:1] = "F0", "B1"
+        start = ["F0"] * 2 * far + ["F0", "F1"] * near + ["I1", "W", "F1"] * far
+        steady = ["F0 B1", "F1 B0"] * (max(self.microbatches - 2 * self.ranks, 0) + near)
+        steady += ["B1", "F1 B0"] * far
+        # Overlapped passes hold each other's results back. So the pairs that a neighbour waits for as
+        # the pipeline fills and drains stay apart, and the others send before their "W".
+        pairs = [n for n, word in enumerate(steady) if " " in word]
+        for n in pairs[not far : len(pairs) - 2 * rank] if self.overlaps else ():
+            steady[n] = steady[n].replace(" B", "+I") + " W"
         ending = ["B1", "B0"] * near
         ending[near:] = (word.replace("B", "I") for word in ending[near:])
-        start = ["F0"] * 2 * far + ["F0", "F1"] * near + ["I1", "W", "F1"] * far
-        return start + steady + ["B1", "F1&B0"] * far + ending + ["W", "I0"] * far + ["W"] * near
+        return start + " ".join(steady).split() + ending + ["W", "I0"] * far + ["W"] * near
 
     def _1f1b(self, rank: int) -> list[str]:
         """Megatron's order, with or without virtual stages."""

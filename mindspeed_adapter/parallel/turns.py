@@ -8,11 +8,8 @@ its kernels and collectives in the same order, on the same stream.
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from queue import SimpleQueue
-
-import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from mindspeed_adapter import platforms
 
@@ -40,18 +37,12 @@ def take_turns(
     """`backward` starts. A pass is inside `saving()` for as long as it is suspended."""
     runtime, start = platforms.current().runtime, SimpleQueue[BaseException | None]()
     device, stream = runtime.current_device(), runtime.current_stream()
-    modes = [
-        *_get_current_dispatch_mode_stack(),
-        *torch.overrides._get_current_function_mode_stack(),
-    ]
 
     def in_thread() -> None:
         error = start.get()
         try:
             runtime.set_device(device)
-            with ExitStack() as stack:
-                for context in (*modes, runtime.stream(stream)):
-                    stack.enter_context(context)
+            with runtime.stream(stream):
                 backward()
         except BaseException as raised:
             error = raised

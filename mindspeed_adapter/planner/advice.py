@@ -19,7 +19,9 @@ def advise(words: list[str], stages: list[Stage]) -> list[dict[str, Any]]:
     fullest = max(stages, key=lambda stage: stage.peak)
     large = {part for part, size in fullest.memory.items() if size > WORTH_TRYING * fullest.peak}
     jobs, changes = [], []
-    for flags in _candidates(fullest.args, large, fullest is stages[-1]):
+    for flags in _candidates(
+        fullest.args, large, fullest is stages[0 if fullest.args.schedules_method else -1]
+    ):
         # A longer pipeline has other stages, and one of its ends is the fullest.
         for index in (0, -1) if PIPELINE in flags else (stages.index(fullest),):
             jobs.append(([*words, *flags.split()], fullest.args.world_size, index))

@@ -58,7 +58,12 @@ def opened(used: Iterable[Any], buffers: dict[Any, int | None], config: Any) -> 
     world, pipeline = dist.group.WORLD, mpu.get_pipeline_model_parallel_group()
     groups: list[Any] = [world, *used]
     pairs: list[tuple[Any, int]] = []
-    if pipeline.size() > 1:
+    if config.schedules_method:
+        groups.append(pipeline)
+        ranks, here = dist.get_process_group_ranks(pipeline), pipeline.rank()
+        peers = [ranks[n] for n in (here - 1, here + 1) if 0 <= n < len(ranks) and p2p_buffer]
+        pairs = [(group, peer) for group in (pipeline, world) for peer in peers]
+    elif pipeline.size() > 1:
         if config.batch_p2p_comm or not p2p_buffer or config.variable_seq_lengths:
             groups.append(pipeline)
         if p2p_buffer and not config.batch_p2p_comm:

@@ -29,7 +29,8 @@ GROUPS = {
 # They act across micro-batches or steps, and a plan follows one micro-batch.
 NOT_MODELLED = """
     overlap_moe_expert_parallel_comm defer_embedding_wgrad_compute step_batch_size_schedule
-    num_microbatches_with_partial_activation_checkpoints
+    num_microbatches_with_partial_activation_checkpoints dualpipev_dw_detach recompute_in_advance
+    recompute_in_bubble
 """.split()  # noqa: SIM905
 
 

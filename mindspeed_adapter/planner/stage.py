@@ -32,6 +32,7 @@ from mindspeed_adapter.planner.flags import validate
 from mindspeed_adapter.planner.traffic import Traffic
 from mindspeed_adapter.platforms import devices
 from mindspeed_adapter.training import gpt
+from mindspeed_adapter.training.schedule import schedule_of
 
 
 @dataclass(eq=False)
@@ -205,11 +206,12 @@ def _pass(stage: Stage, chunk: Any, traffic: Traffic) -> tuple[int, int, int]:
         is_last_stage=model.post_process,
     )
     sent = 0 if received is None else received.nbytes
-    like = None if model.post_process else output.to("meta")
+    like = None if model.post_process else (output := output.to(config.pipeline_dtype)).to("meta")
     if like is not None:
         sent += output.nbytes
         schedules.deallocate_output_tensor(output, config.deallocate_pipeline_outputs)
-    traffic.sent["pipeline", "send"] += sent
+    is_turn = config.schedules_method and mpu.is_pipeline_last_stage()  # One end stays on the rank.
+    traffic.sent["pipeline", "send"] += sent // 2 if is_turn else sent
     after_forward = {block: block.size for block in memory.blocks.values()}
     gradient = None if like is None else torch.empty(like.shape, dtype=like.dtype)
     with swapped(
@@ -241,12 +243,22 @@ def _samples(args: Namespace) -> Iterator[dict[str, Tensor]]:
 
 
 def _in_flight(micro_batches: int, config: Any) -> Iterator[tuple[Counter[int], int]]:
-    """At each pass of 1F1B: the micro-batches that each chunk holds, and the chunk that runs."""
+    """At each pass: the micro-batches that each chunk holds, and the chunk that runs."""
+    if config.schedules_method:
+        schedule, held = schedule_of(config, micro_batches), Counter[int]()
+        for action in (
+            x for step in schedule.steps(mpu.get_pipeline_model_parallel_rank()) for x in step
+        ):
+            chunk = int(action.stage >= schedule.ranks)
+            held[chunk] += action.kind == "F"
+            yield held.copy(), chunk
+            held[chunk] -= action.kind in "BI"
+        return
     count = config.virtual_pipeline_model_parallel_size or 1
     sizes = (micro_batches, count, config.microbatch_group_size_per_vp_stage)
     order = [chunk for _, chunk in schedules.get_schedule_table(*sizes)]
     warm_up = schedules.get_pp_rank_microbatches(*sizes)[2]
-    held: Counter[int] = Counter()
+    held = Counter()
     for turn in range(len(order) + warm_up):
         if turn < len(order):
             held[order[turn]] += 1

@@ -6,6 +6,7 @@ import json
 import traceback
 from collections import Counter
 
+import torch
 import torch.distributed as dist
 from megatron.core import mpu
 from megatron.core.pipeline_parallel import schedules
@@ -63,7 +64,10 @@ class Meter(StorageTracker):
         is_single = name in ("send", "recv_") and not _is_batched()
         ranks = sorted((dist.get_rank(), ranks[args[2]])) if is_single else ranks
         self.uses.add((group.group_desc, tuple(ranks), is_single))
-        if self.is_on:
+        is_report = (
+            name == "broadcast_" and args[0][0].dtype == torch.uint8
+        )  # Pickled, for the log.
+        if self.is_on and not is_report:
             # Two stages send one way over the world's group, so that both ways can overlap.
             is_between_stages = name == "send" and group is dist.group.WORLD
             self.sent["pipeline" if is_between_stages else _kind(group)] += _sent(name, args, group)

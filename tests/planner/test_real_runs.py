@@ -44,6 +44,11 @@ def case(name, ranks, flags, slow=False):
             --bf16 --swiglu --recompute-activation-function --recompute-norm""",
         ),
         case(
+            "dualpipev",
+            2,
+            f"{LLAMA} --num-layers 4 --global-batch-size 6 {PP} --schedules-method dualpipev",
+        ),
+        case(
             "deepseek",
             2,
             f"""{LLAMA} --num-layers 2 --global-batch-size 2 {MLA} {MOE} {SHARDED} {OVERLAP}

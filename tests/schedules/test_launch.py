@@ -3,14 +3,21 @@
 import re
 
 import pytest
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 
 from mindspeed_adapter.errors import AdapterError
 from tests.flags.conftest import validated  # noqa: F401
 from tests.flags.test_pipeline import BLOCK, PP
+from tests.npu import jobs
+from tests.planner.runs import plans
 from tests.schedules.test_parity import ADVANCE, DETACH, HIDDEN, V
 from tests.support.layouts import FULL, INTERLEAVED, PP2, SP2
 from tests.support.ranks import RankFailed
-from tests.support.training import LLAMA, TINY, losses, pretrain
+from tests.support.training import LLAMA, TINY, losses, pretrain, words
+from tests.tuning import test_dpo, test_training
+from tests.tuning.data import alpaca_rows, chat_model, write
 
 BUBBLE = "--recompute-in-bubble"
 BASE = f"""
@@ -21,6 +28,8 @@ PREDICTING = f"""
     {BASE} --mtp-num-layers 1 --calculate-per-token-loss --eval-iters 1 --eval-interval 2
     --use-distributed-optimizer --save-interval 2
 """
+SIZES = {"num_layers": 4, "hidden_size": 8, "num_attention_heads": 2}
+SIZES |= {"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.float32}
 RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
 
 
@@ -75,6 +84,48 @@ def test_dropout_draws_the_same_masks(ranks, common, flags):
 
 
 @pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (4, f"{jobs.DEEPSEEK} --num-layers 4 --mtp-num-layers 1 {V} {DETACH} {HIDDEN} {FULL}"),
+        pytest.param(
+            2, f"{jobs.LLAMA} --num-layers 4 {INTERLEAVED} {BUBBLE}", marks=pytest.mark.slow
+        ),
+    ],
+    ids=["DualPipeV", "bubble"],
+)
+def test_the_lane_finds_no_unordered_access(ranks, layout, data_flags):
+    batch = "--micro-batch-size 1 --global-batch-size 8 --bf16"
+    flags = words(jobs.COMMON, data_flags, PP2, layout, batch)
+    lane = jobs.assert_as_on_the_cpu(ranks, lambda _: flags, ["A2"])
+    if V in layout:
+        (plan,) = plans((ranks, flags))
+        planned = [(len(x["ranks"]), x["buffer"]) for x in plan["stages"][0]["communicators"]]
+        assert sorted(planned) == sorted(lane.cann[0].communicators)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("sft", f"{V} {DETACH} --no-pad-to-seq-lengths --pad-to-multiple-of 2"),
+        pytest.param(
+            "sft", f"{V} {DETACH} --pack --lora-target-modules all", marks=pytest.mark.slow
+        ),
+        pytest.param("dpo", V, marks=pytest.mark.slow),
+        pytest.param("dpo", f"{BLOCK} 1 {ADVANCE}", marks=pytest.mark.slow),
+    ],
+)
+def test_tuning_has_the_losses_of_1f1b(kind, layout, tmp_path):
+    rows = test_dpo.rows() * 2 if kind == "dpo" else alpaca_rows()
+    data, model = write(tmp_path / "rows.json", rows), chat_model(tmp_path)
+    run = f"{test_training.RUN} --stage {kind} {PP2} --micro-batch-size 1 --train-iters 3"
+    run += " --num-layers 4 --noop-layers 1,3"
+    flags = words(run, "--hf-model", model, "--data-path", data, "--output-prefix", tmp_path / "P")
+    plain = re.sub(f"{V}|{DETACH}|{ADVANCE}", "", layout)
+    found, expected = (losses(test_training.tune(2, flags, each)) for each in (layout, plain))
+    assert len(set(found.values())) == 3 and found == pytest.approx(expected, rel=2e-5)
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         (f"{V} --num-layers 4", "2 or more"),
@@ -93,3 +144,22 @@ def test_dropout_draws_the_same_masks(ranks, common, flags):
 def test_what_cannot_work_is_refused(validated, flags, message):  # noqa: F811
     with pytest.raises(AdapterError, match=message):
         validated(flags)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recompute_in_bubble": True}, "needs --num-layers-per-virtual-pipeline-stage"),
+        ({"schedules_method": "dualpipev"}, "two stages a rank"),
+        ({"moe_zero_memory_num_layers": 1}, "needs --moe-zero-memory"),
+    ],
+)
+def test_a_config_is_checked_too(options, message):
+    with pytest.raises(AdapterError, match=message):
+        TransformerConfig(**SIZES, **options)
+
+
+def test_only_the_launchers_feed_dualpipev():
+    layout = {"schedules_method": "dualpipev", "pipeline_model_parallel_layout": "Et|t|t|tL"}
+    with pytest.raises(AdapterError, match="only the adapter's launchers"):
+        GPTModel(TransformerConfig(**SIZES, **layout), None, 8, 8)

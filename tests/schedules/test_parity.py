@@ -127,3 +127,27 @@ def test_other_recomputation_in_advance(flags):
 def test_a_bubble_takes_the_passes_that_do_not_fit():
     seen, _ = match(llama.reference(), 2, INTERLEAVED, "--recompute-in-bubble")
     assert seen == ({1: 18, 3: 12}, {2: 12, 4: 12})
+
+
+def count_routings(expected, flags):
+    seen = Counter()
+
+    @wrap("megatron.core.transformer.moe.router:TopKRouter.forward", reason="A probe.")
+    def count(original, self, *args, **kwargs):
+        seen[self.layer_number] += 1
+        return original(self, *args, **kwargs)
+
+    errors, _ = parity.train_and_compare(expected, flags)
+    assert all(x <= parity.FP32[kind] for kind, (x, _) in errors.items()), errors
+    return seen
+
+
+def test_zero_memory_counts_the_layers_of_a_whole_rank():
+    memory = "--moe-zero-memory level1 --moe-zero-memory-num-layers 1"
+    hints = "--moe-allgather-overlap-comm --moe-zerc --moe-unperm2-mem-optim"
+    flags = words(INTERLEAVED, deepseek.SPEC, memory, hints)
+    # The first layer is dense, and uses up its rank's count.
+    assert run_ranks(2, count_routings, deepseek.reference(), flags).results == [
+        {3: 12},
+        {2: 24, 4: 12},
+    ]
