@@ -71,8 +71,8 @@ class Schedule:
         start = ["F0"] * 2 * far + ["F0", "F1"] * near + ["I1", "W", "F1"] * far
         steady = ["F0 B1", "F1 B0"] * (max(self.microbatches - 2 * self.ranks, 0) + near)
         steady += ["B1", "F1 B0"] * far
-        # Overlapped passes hold each other's results back. So the pairs that a neighbour waits for as
-        # the pipeline fills and drains stay apart, and the others send before their "W".
+        # Overlapped passes hold each other's results back. So the pairs that a neighbour waits for
+        # as the pipeline fills and drains stay apart, and the others send before their "W".
         pairs = [n for n, word in enumerate(steady) if " " in word]
         for n in pairs[not far : len(pairs) - 2 * rank] if self.overlaps else ():
             steady[n] = steady[n].replace(" B", "+I") + " W"

@@ -148,6 +148,8 @@ def _step(stage: Stage, chunks: list, optimizer: Any, traffic: Traffic) -> None:
     kept, swapped_out, working = zip(
         *(_pass(stage, chunk, traffic) for chunk in chunks), strict=True
     )
+    # DualPipeV has about one message arriving and one leaving for each that a micro-batch sends.
+    in_transit = 2 * traffic.sent["pipeline", "send"] * bool(stage.args.schedules_method)
     for key in traffic.sent:  # Gradients and weights are sent once, however they are overlapped.
         traffic.sent[key] *= 1 if key[0] == "data" else stage.micro_batches
     between_steps = memory.device.peak = memory.device.live
@@ -160,6 +162,7 @@ def _step(stage: Stage, chunks: list, optimizer: Any, traffic: Traffic) -> None:
         [sum(sizes[chunk] * count for chunk, count in state.items()) for state, _ in states]
         for sizes in (kept, swapped_out)
     )
+    held = [each + in_transit for each in held]
     peak = max(each + working[chunk] for each, (_, chunk) in zip(held, states, strict=True))
     peak = between_steps + max(peak, memory.device.peak - between_steps)
     stage.in_flight, stage.sent = max(state.total() for state, _ in states), +traffic.sent

@@ -26,7 +26,7 @@ from mindspeed_adapter.parallel.turns import take_turns
 from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.platforms.devices import default_device, upload
 
-SENDS_IN_FLIGHT = 4
+SENDS_IN_FLIGHT = 2  # Those of one step.
 _program, _recomputed = lru_cache(8)(Schedule.program), lru_cache(8)(Schedule.recomputed)
 
 

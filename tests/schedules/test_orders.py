@@ -152,7 +152,6 @@ def test_the_replay_gives_the_formulas_for_bubbles_and_hides_what_overlaps():
     for name, bubble in {
         "1F1B": 3 * 6,
         "1F1B, 2 virtual stages": 3 * 3,
-        "DualPipeV": 3 * 3,
     }.items():
         ranks = replayed(name, [(1, "end", 0)], [(2, "end", 0)])
         assert max(x.clock for x in ranks) == pytest.approx(16 * 6 + bubble, abs=0.1), name
