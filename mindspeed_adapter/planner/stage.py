@@ -209,7 +209,9 @@ def _pass(stage: Stage, chunk: Any, traffic: Traffic) -> tuple[int, int, int]:
         is_last_stage=model.post_process,
     )
     sent = 0 if received is None else received.nbytes
-    like = None if model.post_process else (output := output.to(config.pipeline_dtype)).to("meta")
+    output = output if model.post_process else output.to(config.pipeline_dtype)
+    # Detached, or its graph would keep the input, which would then not count as kept for backward.
+    like = None if model.post_process else output.detach().to("meta")
     if like is not None:
         sent += output.nbytes
         schedules.deallocate_output_tensor(output, config.deallocate_pipeline_outputs)

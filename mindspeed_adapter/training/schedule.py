@@ -201,6 +201,7 @@ class Run:
                 vp_stage=model.vp_stage,
                 is_last_stage=model.post_process,
             )
+        model.set_input_tensor([None])  # It would keep the input and its gradient past backward.
         if model.post_process:
             self.tokens += tokens
         else:

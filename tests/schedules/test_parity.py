@@ -24,7 +24,8 @@ PREDICTING = {"balancing": "seq_load_balancing_loss", "depths": 2}
 @functools.cache
 def longer(build, batch, **options):
     """A reference with enough micro-batches for the schedule's steady state."""
-    with mock.patch.object(parity, "GLOBAL_BATCH", batch):
+    length = mock.patch.object(deepseek, "LENGTH", 24)  # It divides among context-parallel ranks.
+    with mock.patch.object(parity, "GLOBAL_BATCH", batch), length:
         return build.__wrapped__(**options)
 
 
