@@ -6,13 +6,16 @@ import pytest
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
+from safetensors.torch import load_file
 
+from mindspeed_adapter import cli
 from mindspeed_adapter.errors import AdapterError
 from tests.flags.conftest import validated  # noqa: F401
 from tests.flags.test_pipeline import BLOCK, PP
 from tests.npu import jobs
 from tests.planner.runs import plans
 from tests.schedules.test_parity import ADVANCE, DETACH, HIDDEN, V
+from tests.support import llama
 from tests.support.layouts import FULL, INTERLEAVED, PP2, SP2
 from tests.support.ranks import RankFailed
 from tests.support.training import LLAMA, TINY, losses, pretrain, words
@@ -163,3 +166,17 @@ def test_only_the_launchers_feed_dualpipev():
     layout = {"schedules_method": "dualpipev", "pipeline_model_parallel_layout": "Et|t|t|tL"}
     with pytest.raises(AdapterError, match="only the adapter's launchers"):
         GPTModel(TransformerConfig(**SIZES, **layout), None, 8, 8)
+
+
+def test_rank_files_export_in_the_models_order(tmp_path):
+    model, saved, out = (tmp_path / name for name in ("model", "saved", "out"))
+    llama.build().save_pretrained(model)
+    flags = f"""
+        {PP2} {V} --ckpt-format torch --mock-data --seq-length 8 --lr 0 --micro-batch-size 1
+        --tokenizer-type NullTokenizer --vocab-size {llama.VOCAB - 1} --global-batch-size 2
+        --train-iters 1 --eval-iters 0 --num-workers 0 --save-interval 1
+    """
+    pretrain(2, flags, "--hf-model", model, "--save", saved)
+    assert cli.main(words("export-hf", saved, out)) == 0
+    tensors = (load_file(each / "model.safetensors") for each in (out, model))
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
