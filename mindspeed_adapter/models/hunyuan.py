@@ -17,7 +17,9 @@ NAMES = {
 
 
 def _weights(args: Namespace) -> decoder.Weights:
-    return decoder.renamed((replace(x, copies=()) for x in decoder.weights(args)), NAMES)
+    for weight in decoder.renamed(decoder.weights(args), NAMES):
+        # transformers renames the shared expert as it loads, so PEFT would not find it.
+        yield replace(weight, copies=(), peft_adapts="shared" not in weight.name)
 
 
 def _kinds_from_hf(config: Any) -> dict[str, Any]:

@@ -17,7 +17,10 @@ NAMES = {
 
 
 def _weights(args: Namespace) -> decoder.Weights:
-    weights = (replace(weight, copies=()) for weight in decoder.weights(args))
+    # An adapter stacks the experts as transformers does, and Ling's own code keeps them apart.
+    weights = (
+        replace(x, copies=(), peft_adapts=".experts." not in x.name) for x in decoder.weights(args)
+    )
     return decoder.renamed(decoder.fused(weights, q_proj="query_key_value"), NAMES)
 
 

@@ -1,7 +1,7 @@
 """Nemotron-H and Nemotron 3: each layer is Mamba2, attention without RoPE, an MLP or experts."""
 
 from argparse import Namespace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from mindspeed_adapter.models import converters, decoder, mamba, moe_converters
@@ -22,6 +22,11 @@ LAYERS = {
     "-": lambda args: decoder.renamed(decoder.mlp(args, "norm", UNGATED), {"mlp.": "mixer."}),
     "E": lambda args: decoder.renamed(decoder.experts(args, "mixer", UNGATED), NAMES),
 }
+
+
+def _weights(args: Namespace) -> decoder.Weights:
+    """transformers renames the backbone as it loads, so PEFT would find no layer."""
+    return (replace(weight, peft_adapts=False) for weight in mamba.weights(args, LAYERS))
 
 
 def _from_hf(config: Any) -> dict[str, Any]:
@@ -75,7 +80,7 @@ NEMOTRON_H = mamba.MAMBA2.derive(
         converters.only("mamba_hidden_act", "silu", "swish"),
         converters.only("sliding_window", None),
     ),
-    weights=partial(mamba.weights, others=LAYERS),
+    weights=_weights,
     notices=converters.dropouts("hidden_dropout"),
     engine_entries=lambda _: {},
     imported_args=lambda args: {"hybrid_layer_pattern": _pattern(args)},

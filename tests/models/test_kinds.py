@@ -121,7 +121,7 @@ SCRIPTS = {
         --num-layers 4 --kv-channels 12 --qk-layernorm --gelu-tanh --input-embeds-norm
         --add-rmsnorm-offset --query-pre-attn-scalar 3 --window-size 4,0 --window-attn-skip-freq 3
         --window-rotary-base 7 --rotary-seq-len-interpolation-factor 3""",
-    "plm": f"""{re.sub("--(swiglu|untie|qk-layernorm)[a-z-]*", "", MLA)} {SPEC}.plm_spec layer_spec
+    "plm": f"""{re.sub("--(swiglu|untie|qk-layernorm|moe.*)[a-z-]*", "", MLA)} {SPEC}.plm_spec layer_spec
         --squared-relu --rope-scaling-type plm --fc-type up_down""",
 }
 
@@ -289,17 +289,22 @@ def test_plan_runs_it(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["longcat_flash", "glm4", "phi3, short", "nemotron_h, dense"])
+@pytest.mark.parametrize(
+    "kind", ["longcat_flash", "glm4", "phi3, short", "hy_v3", "minimax_m2", "nemotron_h, dense"]
+)
 def test_lora_exports_both_ways(kind, tmp_path):
-    flags = words("--hf-model", source_of(kind), LORA, split(kind), saving(tmp_path / "ckpt"))
-    targets = "linear_qkv linear_proj linear_fc1 linear_fc2"
-    ours = models.our_losses(2, flags, EVERY_STEP, "--lora-target-modules", targets, tokens=TEXT)
-    assert_exports(source_of(kind), tmp_path, ours, TEXT)
+    flags = words("--hf-model", source_of(kind), LORA, "all", split(kind))
+    ours = models.our_losses(2, flags, saving(tmp_path / "ckpt"), EVERY_STEP, tokens=TEXT)
+    has_adapter = kind not in ("hy_v3", "nemotron_h, dense")
+    assert_exports(source_of(kind), tmp_path, ours, TEXT, has_adapter)
+    assert has_adapter or command("export-hf", tmp_path / "ckpt", tmp_path / "x", "--adapter") == 1
 
 
 @pytest.mark.parametrize("kind", each(kinds.CONFIGS, "longcat_flash"))
 def test_it_trains_on_the_lane_as_on_the_cpu(kind, data_flags, tmp_path):
-    model = kinds.build(kind, vocab_size=512, initializer_range=0.05)
+    torch.manual_seed(0)
+    # Under Gemma's sharper scores, bf16 alone moves the second step's gradient norm by 2%.
+    model = kinds.build(kind, vocab_size=512, initializer_range=0.05, query_pre_attn_scalar=12)
     kinds.publish(kind, model, tmp_path)
     flags = words(models.RUN, data_flags, "--hf-model", tmp_path, NO_TEXT, split(kind), CHEAP)
     flags += words("--bf16 --seq-length 16 --train-iters 2 --lr 1e-3", FULL * (kind == "glm4"))
