@@ -5,6 +5,7 @@ import re
 import shutil
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -20,11 +21,12 @@ from mindspeed_adapter.models.describe import describe
 from tests.hf import models
 from tests.hf.models import NO_TEXT, command, edit_config, edit_tensors, saving, tensors
 from tests.hf.moe_models import FROZEN_BIAS, TEXT
-from tests.npu.jobs import CHEAP, assert_as_on_the_cpu
+from tests.npu.jobs import CHEAP, FP16, assert_as_on_the_cpu
 from tests.planner.runs import plans
 from tests.schedules.test_parity import longer, match
 from tests.support import kinds, parity, recent
 from tests.support.layouts import BOTH, EP2, FULL, GROUPED, PP2, SP2
+from tests.support.npu import run_on_npu
 from tests.support.ranks import run_ranks
 from tests.support.training import logged_flops, words
 from tests.tuning.test_lora_weights import EVERY_STEP, LORA, assert_exports
@@ -121,8 +123,8 @@ SCRIPTS = {
         --num-layers 4 --kv-channels 12 --qk-layernorm --gelu-tanh --input-embeds-norm
         --add-rmsnorm-offset --query-pre-attn-scalar 3 --window-size 4,0 --window-attn-skip-freq 3
         --window-rotary-base 7 --rotary-seq-len-interpolation-factor 3""",
-    "plm": f"""{re.sub("--(swiglu|untie|qk-layernorm|moe.*)[a-z-]*", "", MLA)} {SPEC}.plm_spec layer_spec
-        --squared-relu --rope-scaling-type plm --fc-type up_down""",
+    "plm": f"""{re.sub("--(swiglu|untie|qk-layernorm|moe.*)[a-z-]*", "", MLA)}
+        {SPEC}.plm_spec layer_spec --squared-relu --rope-scaling-type plm --fc-type up_down""",
 }
 
 
@@ -307,6 +309,15 @@ def test_it_trains_on_the_lane_as_on_the_cpu(kind, data_flags, tmp_path):
     model = kinds.build(kind, vocab_size=512, initializer_range=0.05, query_pre_attn_scalar=12)
     kinds.publish(kind, model, tmp_path)
     flags = words(models.RUN, data_flags, "--hf-model", tmp_path, NO_TEXT, split(kind), CHEAP)
-    flags += words("--bf16 --seq-length 16 --train-iters 2 --lr 1e-3", FULL * (kind == "glm4"))
+    # In bf16, rounding sends a token or two to other experts than on the CPU.
+    flags += words(FP16 if split(kind) == BOTH else "--bf16", FULL * (kind == "glm4"))
+    flags += words("--seq-length 16 --train-iters 2 --lr 1e-3")
     flags += words(kinds.BALANCING * (kind == "deepseek_v2"))
     assert_as_on_the_cpu(2, lambda _: flags, ["A2"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["longcat_flash", "deepseek_v2", "bailing_moe"])
+def test_the_routers_kernel_chooses_as_transformers_does(kind):
+    lane = partial(run_on_npu, may_be_slow=True)  # Attention has no kernel for fp32.
+    parity.assert_parity(kinds.reference(kind), 1, run=lane)
