@@ -16,7 +16,7 @@ from tests.npu import jobs
 from tests.planner.runs import plans
 from tests.schedules.test_parity import ADVANCE, DETACH, HIDDEN, V
 from tests.support import llama
-from tests.support.layouts import FULL, INTERLEAVED, PP2, SP2
+from tests.support.layouts import EP2, FULL, GROUPED, INTERLEAVED, PP2, SP2
 from tests.support.ranks import RankFailed
 from tests.support.training import LLAMA, TINY, losses, pretrain, words
 from tests.tuning import test_dpo, test_training
@@ -180,3 +180,15 @@ def test_rank_files_export_in_the_models_order(tmp_path):
     assert cli.main(words("export-hf", saved, out)) == 0
     tensors = (load_file(each / "model.safetensors") for each in (out, model))
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_mxfp8_gradients_may_wait():
+    flags = f"""
+        {BASE} {PP2} --bf16 --fp8-format e4m3 --fp8-recipe mxfp8 --fp8-reuse-quantized-weight
+        --transformer-impl transformer_engine --seq-length 32 --max-position-embeddings 32
+        --ffn-hidden-size 64 --num-experts 4 {EP2} {GROUPED} --moe-fb-overlap --train-iters 2
+        --global-batch-size 12
+    """
+    found, expected = (figures(pretrain(4, flags, each)) for each in (f"{V} {DETACH}", ""))
+    assert len(found) == 4 and found == pytest.approx(expected, rel=1e-3)
