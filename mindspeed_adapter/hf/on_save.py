@@ -24,6 +24,8 @@ def check(args: Namespace) -> Iterator[str]:
     model = describe(vars(args) | {"vocab_size": 1})
     if model.unrecorded or not model.max_position_embeddings:  # Megatron has yet to derive those.
         return
+    if args.hf_cfg_dir and not Path(args.hf_cfg_dir).is_dir():  # Not every rank should ask the Hub.
+        return
     try:
         origin = Source(args.hf_cfg_dir).origin() if args.hf_cfg_dir else read_origin(vars(args))
         write_config(model, origin.get("config", {}))
