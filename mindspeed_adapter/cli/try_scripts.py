@@ -12,7 +12,7 @@ from pathlib import Path
 from mindspeed_adapter import platforms
 from mindspeed_adapter.data.options import positive
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.scripts.flags import read_launch
+from mindspeed_adapter.scripts.flags import Flags, read_launch
 
 VERSION = 1  # Of the JSON.
 
@@ -35,7 +35,8 @@ def find_scripts(paths: list[Path]) -> list[Path]:
 
 
 def run(args: argparse.Namespace) -> int:
-    launches, results = {}, {}
+    launches: dict[Path, tuple[str, Flags]] = {}
+    results: dict[Path, dict] = {}
     for path in find_scripts(args.paths):
         try:
             launches |= {path: found} if (found := read_launch(path)) else {}

@@ -86,12 +86,11 @@ def _turns(start: str, system: str, user: str, header: str, answer: str, prompt:
 
 BOS, ENDED = "{{ bos_token }}", "{}{{ eos_token }}"
 _LLAMA3 = "<|start_header_id|>{}<|end_header_id|>\n\n".format
+_LLAMA3_TURN = _LLAMA3("{{ m.role }}") + "{}<|eot_id|>"
 _QWEN2 = '{% set default_system, thinks = "You are a helpful assistant.", false %}' + QWEN
 _DEEPSEEK2 = _turns(BOS, "{}\n\n", "User: {}", "\n\nAssistant:", ENDED)
 PROMPT_TYPES = {
-    "llama3": _turns(
-        BOS, *[_LLAMA3("{{ m.role }}") + "{}<|eot_id|>"] * 2, _LLAMA3("assistant"), "{}<|eot_id|>"
-    ),
+    "llama3": _turns(BOS, _LLAMA3_TURN, _LLAMA3_TURN, _LLAMA3("assistant"), "{}<|eot_id|>"),
     "llama2": NO_TOOLS + LLAMA2,
     "qwen": _QWEN2,
     "qwen3": '{% set default_system, thinks = "", true %}' + QWEN,

@@ -89,9 +89,9 @@ def _choose(
 
     if is_own:  # Standing in for its choice in groups, ours is recorded and replayed as that is.
         options |= {"num_groups": groups[0], "group_topk": groups[1]}
-    own = {"group_limited_topk": choose} if is_own else {}
+    in_groups = choose if is_own else moe_utils.group_limited_topk
     # Megatron sorts the k only while gradients are on, and a recomputed pass must match the first.
-    with torch.enable_grad(), swapped(moe_utils, **own):
+    with torch.enable_grad(), swapped(moe_utils, group_limited_topk=in_groups):
         weights, chosen = upstream(logits, topk, **options)
     if must_normalise(config):
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

@@ -36,7 +36,7 @@ def write_shared(folder: Path) -> None:
         "instructions": [x | {"output": y["chosen"]} for x, y in zip(asked, pairs, strict=True)],
         "pairs": [x | y for x, y in zip(asked, pairs, strict=True)],
     }.items():
-        write_json(folder / f"{name}.json", rows)
+        (folder / f"{name}.json").write_text(json.dumps(rows))
 
     markers = set(re.findall(r"<[^<>\s]+>|\[/?[A-Z_g]{4,}\]", "".join(PROMPT_TYPES.values())))
     special = ["<unk>", "<s>", "</s>", "<|endoftext|>", *sorted(markers)]
@@ -68,7 +68,7 @@ def write_shared(folder: Path) -> None:
 
 def with_our_paths(given: Flags, shared: Path) -> Flags:
     """No path of the script's is read or written. The rest lie in the working folder."""
-    (kind, *_), stage = given.get("tokenizer-type") or [None], given.get("stage")
+    kind, stage = "".join(given.get("tokenizer-type", ())), given.get("stage")
     model = "tekken/tekken.json" if kind == "MagistralTokenizer" else "tokenizer"
     is_tuning = stage or "is-instruction-dataset" in given
     is_paired = stage == ["dpo"] or "is-pairwise-dataset" in given

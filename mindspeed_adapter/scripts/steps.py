@@ -63,7 +63,7 @@ def _supply_model(args: Namespace, flags: Flags) -> None:
 
 def train(launcher: str, flags: Flags) -> None:
     """Launch, and fail unless each step has a finite loss and this rank's weights change."""
-    train_step, before, norms = training.train_step, {}, []
+    train_step, before, norms = training.train_step, {}, list[float]()
 
     def watched(forward: Any, data: Any, model: list, *more: Any, **kwargs: Any) -> Any:
         if not norms:

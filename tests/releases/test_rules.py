@@ -106,7 +106,9 @@ def test_every_patch_names_its_parameters_and_some_release_has_each():
     # These take the rest on purpose: to pass it on, or since there is nothing to do with it.
     assert open_ended == {
         "load_model_or_checkpoint",
+        "multiply_quantized",
         "record_once_published",
+        "run_schedule",
         "skip_warm_up",
         "weigh_predictions_alike",
     }
