@@ -22,6 +22,8 @@ from mindspeed_adapter.scripts.files import write_model
 from mindspeed_adapter.scripts.flags import MAINS, STEPS, Flags, as_words
 from mindspeed_adapter.training import gpt
 
+ABOUT_CHECKPOINTS = "load finetune exit-on-missing-checkpoint no-save-optim no-save-rng"
+
 
 def check(flags: Flags) -> None:
     """Validate the flags as `plan` does."""
@@ -52,13 +54,23 @@ def _supply_model(args: Namespace, flags: Flags) -> None:
     except AdapterError as error:
         if is_converted:
             raise
-        print(error)  # Nothing could be converted, so its users have no weights either.
-        flags.pop("load", None)
-        return
+        return print(error)  # Its users can only have checkpoints of their own.
     if is_converted:
         shutil.copytree("model", "load")
     elif "load" in flags:
         import_model("model", Path("load"), args.mtp_num_layers or 0)
+
+
+def save_one_step(launcher: str, flags: Flags) -> None:
+    """Write `--load` by a run of the same flags."""
+    own = {name: x for name, x in flags.items() if name not in ABOUT_CHECKPOINTS.split()}
+    sys.argv = [launcher, *as_words(own | {"save": ["load"], "exit-interval": ["1"]})]
+    try:
+        getattr(gpt, MAINS[launcher])()
+    except SystemExit as exit:
+        if exit.code != 0:
+            raise
+    torch.distributed.barrier()
 
 
 def train(launcher: str, flags: Flags) -> None:

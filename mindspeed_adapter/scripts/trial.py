@@ -17,7 +17,7 @@ import torch
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.scripts.files import with_our_paths
-from mindspeed_adapter.scripts.flags import Flags, fewest_ranks, shrink
+from mindspeed_adapter.scripts.flags import STEPS, Flags, fewest_ranks, shrink
 
 CONTEXT = multiprocessing.get_context("forkserver")
 OWN_SPECS = ("mindspeed_llm.", "mindspeed_adapter.", "megatron.")
@@ -47,8 +47,10 @@ def try_launch(launcher: str, given: Flags, shared: Path, folder: Path, seconds:
         result["accepted"] = True
         _run("supply", (flags,), folder, deadline, ranks, 1)
         flags = json.loads((folder / "flags.json").read_text())
-        if "load" in given.keys() - flags.keys():
-            result["note"] = "No family has this model, so it starts from random weights."
+        if "load" in flags and not (folder / "load").exists():
+            result["note"] = "No family has this model, so it loads a checkpoint of its own."
+            flags["train-iters"] = [str(STEPS + ("finetune" not in flags))]
+            _run("save_one_step", (launcher, flags), folder, deadline, ranks, ranks)
         _run("train", (launcher, flags), folder, deadline, ranks, ranks)
     except AdapterError as error:
         return result | {"note": " ".join(str(error).split())}

@@ -23,7 +23,7 @@ SCRIPTS = {
         (True, True, ""),
     ),
     "loaded": (f"--load $MODEL {TEKKEN}", (True, True, "")),
-    "no family": ("--load $MODEL --normalization LayerNorm", (True, True, "random weights")),
+    "no family": ("--load $MODEL --normalization LayerNorm", (True, True, "of its own")),
     "still": ("--lr 0", (True, False, "No weight has changed")),
     "overflows": ("--init-method-std 1e30", (True, False, "")),
     "evaluates": ("--skip-train", (True, False, "should take 2 steps")),
