@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from mindspeed_adapter.features import Feature
@@ -10,6 +11,7 @@ from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("invariance", retire="Megatron's result is the same under any layout.")
 BALANCING = "--moe-router-load-balancing-type"
+DDP = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 
 
 def _is_padded(args: Namespace) -> bool:
@@ -108,6 +110,27 @@ def keep_one_loss_scale(original: Callable, self: Any) -> Any:
     from mindspeed_adapter.optim.build import with_one_scale
 
     return with_one_scale(original, self.chained_optimizers)
+
+
+@feature.wrap(
+    f"{DDP}.start_grad_sync",
+    "With several optimizer instances, nothing records that a pipeline has started the reduction.",
+)
+def note_reduction(original: Callable, self: Any) -> None:
+    original()
+    self.has_started_reduction = self.ddp_config.num_distributed_optimizer_instances > 1
+
+
+@feature.wrap(
+    f"{DDP}.finish_grad_sync",
+    "It takes a step whose hooks started no reduction for the first, and reduces a second time.",
+)
+def reduce_once(original: Callable, self: Any) -> None:
+    with ExitStack() as stack:
+        if vars(self).pop("has_started_reduction", False):
+            for group in self.bucket_groups + self.expert_parallel_bucket_groups:
+                stack.enter_context(swapped(group, is_first_batch=False))
+        original()
 
 
 @feature.wrap(
