@@ -68,31 +68,30 @@ class Link:
     def __init__(self, group: Any, config: Any) -> None:
         self.group, self.config = group, config
         self.tensors: dict[tuple, tuple[Tensor, Any]] = {}
-        self.shapes: dict[int, list[int]] = {}
+        self.shapes: dict[tuple[int, int], list[int]] = {}
         self.sending: deque[tuple[Tensor, Any]] = deque()
 
     def post(self, message: Message) -> None:
-        """A shape goes before the first of the messages that share it."""
+        """A shape goes before the first of the messages that share it.
+
+        Each cut between stages has its own: prediction lengthens a tensor, and streams widen it.
+        """
         (is_gradient, stage, microbatch), source, target = message
         # A communicator carries one message at a time, so each direction has its own.
         group = self.group if source < target else dist.group.WORLD
-        is_sent, key = source == self.group.rank(), microbatch * self.config.variable_seq_lengths
+        is_sent, device = source == self.group.rank(), default_device()
         peer = dist.get_global_rank(self.group, target if is_sent else source)
-        has_shape = not is_gradient and stage < self.group.size() and key == microbatch
+        key = stage + is_gradient, microbatch * self.config.variable_seq_lengths
         if is_sent:
             tensor = self.take(message.name).contiguous()
+            shape = [] if key in self.shapes else [upload(torch.tensor(tensor.shape), device)]
             self.shapes[key] = list(tensor.shape)
-            shape = [upload(torch.tensor(tensor.shape), tensor.device)] if has_shape else []
             self.sending += ((each, dist.isend(each, peer, group)) for each in (*shape, tensor))
             return self.settle(SENDS_IN_FLIGHT)
-        if has_shape:
-            dist.recv(
-                sizes := torch.empty(3, dtype=torch.long, device=default_device()), peer, group
-            )
+        if key not in self.shapes:
+            dist.recv(sizes := torch.empty(3, dtype=torch.long, device=device), peer, group)
             self.shapes[key] = sizes.tolist()
-        tensor = torch.empty(
-            self.shapes[key], dtype=self.config.pipeline_dtype, device=default_device()
-        )
+        tensor = torch.empty(self.shapes[key], dtype=self.config.pipeline_dtype, device=device)
         self.tensors[message.name] = tensor, dist.irecv(tensor, peer, group)
 
     def take(self, name: tuple) -> Any:
