@@ -16,6 +16,7 @@ ADVANCE, BUBBLE, DETACH = "--recompute-in-advance", "--recompute-in-bubble", "--
 OF_MEGATRONS = """
     defer_embedding_wgrad_compute overlap_moe_expert_parallel_comm distribute_saved_activations
     fine_grained_activation_offloading moe_paged_stash use_megatron_fsdp use_torch_fsdp2
+    num_microbatches_with_partial_activation_checkpoints
 """.split()  # noqa: SIM905
 
 feature.flag(
@@ -70,6 +71,12 @@ def check_schedule(settings: Any) -> Iterator[str]:
         others = [flag_of(dest) for dest in OF_MEGATRONS if getattr(settings, dest, False)]
         for other in others + ["--cuda-graph-impl"] * (settings.cuda_graph_impl != "none"):
             yield f"{other} is part of Megatron's own schedules. Remove it, or {flag}."
+        group = settings.microbatch_group_size_per_vp_stage
+        if group is not None and group < settings.pipeline_model_parallel_size:
+            yield (
+                f"With {flag}, the ranks would wait for each other for ever. Raise "
+                "--microbatch-group-size-per-virtual-pipeline-stage to at least the PP size."
+            )
     granularity, count = settings.recompute_granularity, settings.recompute_num_layers
     is_block = granularity == "full" and settings.recompute_method == "block"
     if settings.recompute_in_advance and not (

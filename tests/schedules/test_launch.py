@@ -16,13 +16,14 @@ from tests.npu import jobs
 from tests.planner.runs import plans
 from tests.schedules.test_parity import ADVANCE, DETACH, HIDDEN, V
 from tests.support import llama
-from tests.support.layouts import EP2, FULL, GROUPED, INTERLEAVED, PP2, SP2
+from tests.support.layouts import EP2, FULL, GROUPED, INTERLEAVED, OVERLAPS, PP2, SP2
 from tests.support.ranks import RankFailed
 from tests.support.training import LLAMA, TINY, losses, pretrain, words
 from tests.tuning import test_dpo, test_training
 from tests.tuning.data import alpaca_rows, chat_model, write
 
 BUBBLE = "--recompute-in-bubble"
+GROUP = "--microbatch-group-size-per-virtual-pipeline-stage"
 BASE = f"""
     {TINY} {LLAMA} --num-layers 4 --mock-data --tokenizer-type NullTokenizer --vocab-size 100
     --micro-batch-size 1 --global-batch-size 6 --train-iters 4
@@ -59,6 +60,24 @@ def test_a_launch_logs_what_one_rank_does_and_checkpoints_go_both_ways(one_rank,
     for layout, folder in ((INTERLEAVED, tmp_path), (f"{PP2} {V}", theirs)):
         log = pretrain(2, PREDICTING, layout, RESHARDABLE, "--ckpt-step 2 --load", folder)
         assert second_half(log) == pytest.approx(second_half(expected), rel=2e-5)
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize(
+    "layout",
+    [f"{PP2} {V}", *(pytest.param(x, marks=pytest.mark.slow) for x in (PP2, INTERLEAVED))],
+)
+def test_several_optimizer_instances_reduce_once(layout):
+    """A per-token loss sums the replicas' gradients, so a second reduction would double them."""
+    flags = f"{BASE} --train-iters 3 --global-batch-size 8 --calculate-per-token-loss"
+    found = figures(pretrain(4, flags, layout, OVERLAPS, "--num-distributed-optimizer-instances 2"))
+    assert len(found) == 6 and found == pytest.approx(figures(pretrain(1, flags)), rel=2e-5)
+
+
+def test_the_stages_need_not_send_one_shape(one_rank):
+    layout = "--pipeline-model-parallel-size 3 --pipeline-model-parallel-layout Ett|ttm|L"
+    log = pretrain(3, PREDICTING, layout, BLOCK, "1", ADVANCE)
+    assert figures(log) == pytest.approx(figures(one_rank[0]), rel=2e-5)
 
 
 @pytest.mark.parametrize("kind", [pytest.param("torch_dist", marks=pytest.mark.slow), "torch"])
@@ -139,6 +158,7 @@ def test_tuning_has_the_losses_of_1f1b(kind, layout, tmp_path):
         (f"{V} {PP2} --hybrid-layer-pattern MMMM --num-layers 4", "for GPT models"),
         (f"{V} {PP2} --num-layers 4 {DETACH} --no-gradient-accumulation-fusion", "accumulating"),
         (f"{V} {PP2} --num-layers 4 --distribute-saved-activations", "Megatron's own schedules"),
+        (f"{INTERLEAVED} --num-layers 4 {BUBBLE} {GROUP} 1", "wait for each other"),
         (DETACH, "would have no effect"),
         (f"{PP2} {ADVANCE} {FULL}", "needs --recompute-num-layers"),
         (f"{INTERLEAVED} --num-layers 4 {BUBBLE} {BLOCK} 1", "chooses what to recompute"),
