@@ -12,6 +12,7 @@ from mindspeed_adapter.parallel.stages import DUALPIPEV
 feature = Feature("schedules", retire="Megatron has these schedules.")
 
 ADVANCE, BUBBLE, DETACH = "--recompute-in-advance", "--recompute-in-bubble", "--dualpipev-dw-detach"
+FULLY_PARALLEL = "megatron.core.dist_checkpointing.strategies.fully_parallel"
 # Megatron's own schedules carry these out.
 OF_MEGATRONS = """
     defer_embedding_wgrad_compute overlap_moe_expert_parallel_comm distribute_saved_activations
@@ -138,6 +139,44 @@ def end_on_the_first_rank(original: Callable, config: Any, vp_stage: int | None)
             "read them there. Use one of those, or --num-layers-per-virtual-pipeline-stage."
         )
     original(post_process=vp_stage == 1 and mpu.get_pipeline_model_parallel_rank() == 0)
+
+
+@feature.wrap(
+    f"{FULLY_PARALLEL}:distribute_main_replicas_with_precomputed_distribution",
+    "It makes a rank the writer of all its copies of a shard, and the first has two embeddings.",
+)
+def write_one_copy(original: Callable, sharded_state_dict: dict) -> None:
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+    from megatron.core.dist_checkpointing.utils import _sharded_tensor_shard_id
+
+    original()
+    seen = set()
+    for shard in nested_values(sharded_state_dict) if script_flag("schedules_method") else ():
+        if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
+            if (place := _sharded_tensor_shard_id(shard)) in seen:
+                shard.replica_id = 1
+            seen.add(place)
+
+
+@feature.wrap(
+    f"{FULLY_PARALLEL}:_fill_in_deferred_sharded_items",
+    "It gives a rank's copies of a shard one tensor, so two embeddings would share their moments.",
+)
+def load_copies_apart(original: Callable, sharded_state_dict: dict) -> None:
+    import torch
+    from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
+
+    seen = set()
+
+    def apart(x: Any) -> Any:
+        is_repeated = isinstance(x, torch.Tensor) and id(x) in seen
+        seen.add(id(x))
+        return x.clone() if is_repeated else x
+
+    original()
+    if script_flag("schedules_method"):
+        dict_list_map_inplace(apart, sharded_state_dict)
 
 
 def run_schedule(original: Callable, model: Any, **given: Any) -> Any:

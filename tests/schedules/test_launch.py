@@ -90,6 +90,26 @@ def test_it_resumes_exactly_and_only_under_its_own_order(tmp_path, kind):
         pretrain(2, flags, INTERLEAVED, "--load", tmp_path)
 
 
+@pytest.mark.releases
+@pytest.mark.parametrize(
+    ("saving", "loading"),
+    [
+        ("", "--ckpt-fully-parallel-load"),
+        pytest.param("--bf16 --mtp-num-layers 1", "", marks=pytest.mark.slow),
+        pytest.param(
+            f"{OVERLAPS} {RESHARDABLE}", "--ckpt-fully-parallel-load", marks=pytest.mark.slow
+        ),
+    ],
+    ids=["tied", "prediction", "distributed"],
+)
+def test_replicas_that_hold_the_embedding_twice_save_and_resume(tmp_path, saving, loading):
+    tied = BASE.replace("--untie-embeddings-and-output-weights", "")
+    flags = f"{tied} {PP2} {V} {saving} --save-interval 2"
+    whole = pretrain(4, flags, "--save", tmp_path)
+    again = pretrain(4, flags, loading, "--ckpt-step 2 --load", tmp_path)
+    assert second_half(again) == second_half(whole)
+
+
 @pytest.mark.parametrize(
     ("ranks", "common", "flags"),
     [
