@@ -81,9 +81,10 @@ class Schedule:
         return start + " ".join(steady).split() + ending + ["W", "I0"] * far + ["W"] * near
 
     def _1f1b(self, rank: int) -> list[str]:
-        """Megatron's order, with or without virtual stages."""
-        firsts, far = range(0, self.microbatches, self.group), self.ranks - rank - 1
-        order = [c for _ in firsts for c in range(self.chunks) for _ in range(self.group)]
+        """Megatron's order, with or without virtual stages. `steps` leaves out the padding."""
+        left, far = range(self.microbatches, 0, -self.group), self.ranks - rank - 1
+        sizes = (max(min(count, self.group), self.ranks) for count in left)
+        order = [c for size in sizes for c in range(self.chunks) for _ in range(size)]
         lead = far if self.chunks == 1 else 2 * far + (self.chunks - 1) * self.group
         turns = [(2 * n, f"F{chunk}") for n, chunk in enumerate(order)]
         turns += [(2 * (n + lead) + 1, f"B{self.chunks - 1 - c}") for n, c in enumerate(order)]

@@ -18,10 +18,9 @@ def advise(words: list[str], stages: list[Stage]) -> list[dict[str, Any]]:
     """Savings are the fullest stage's. A change that validation refuses is left out."""
     fullest = max(stages, key=lambda stage: stage.peak)
     large = {part for part, size in fullest.memory.items() if size > WORTH_TRYING * fullest.peak}
+    has_loss = fullest is stages[0 if fullest.args.schedules_method else -1]
     jobs, changes = [], []
-    for flags in _candidates(
-        fullest.args, large, fullest is stages[0 if fullest.args.schedules_method else -1]
-    ):
+    for flags in _candidates(fullest.args, large, has_loss):
         # A longer pipeline has other stages, and one of its ends is the fullest.
         for index in (0, -1) if PIPELINE in flags else (stages.index(fullest),):
             jobs.append(([*words, *flags.split()], fullest.args.world_size, index))

@@ -12,7 +12,6 @@ from mindspeed_adapter.lora import model as lora
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.patching.swap import swapped
 from mindspeed_adapter.planner.advice import advise
-from mindspeed_adapter.planner.communicators import Communicator
 from mindspeed_adapter.planner.stage import Stage
 from mindspeed_adapter.planner.traffic import KINDS
 from mindspeed_adapter.planner.workers import Job, trace_all
@@ -74,11 +73,6 @@ def make_plan(words: list[str], world_size: int, device_memory: int | None) -> d
         "advice": advise(words, stages) if fits is False else [],
         "notes": [*dict.fromkeys(first.notes), *_limits(args)],
     }
-
-
-def communicators(words: list[str], world_size: int, stage: int = 0) -> list[Communicator]:
-    """Those that the first rank of a pipeline stage opens. The platform must be `cpu`."""
-    return _traced([(words, world_size, stage)])[0].communicators
 
 
 def _traced(jobs: list[Job]) -> list[Stage]:

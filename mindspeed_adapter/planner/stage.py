@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -249,29 +250,12 @@ def _samples(args: Namespace) -> Iterator[dict[str, Tensor]]:
 
 def _in_flight(micro_batches: int, config: Any) -> Iterator[tuple[Counter[int], int]]:
     """At each pass: the micro-batches that each chunk holds, and the chunk that runs."""
-    if config.schedules_method:
-        schedule, held = schedule_of(config, micro_batches), Counter[int]()
-        for action in (
-            x for step in schedule.steps(mpu.get_pipeline_model_parallel_rank()) for x in step
-        ):
-            chunk = int(action.stage >= schedule.ranks)
-            held[chunk] += action.kind == "F"
-            yield held.copy(), chunk
-            held[chunk] -= action.kind in "BI"
-        return
-    count = config.virtual_pipeline_model_parallel_size or 1
-    sizes = (micro_batches, count, config.microbatch_group_size_per_vp_stage)
-    order = [chunk for _, chunk in schedules.get_schedule_table(*sizes)]
-    warm_up = schedules.get_pp_rank_microbatches(*sizes)[2]
-    held = Counter()
-    for turn in range(len(order) + warm_up):
-        if turn < len(order):
-            held[order[turn]] += 1
-            yield held.copy(), order[turn]
-        if turn >= warm_up:
-            chunk = count - 1 - order[turn - warm_up]
-            yield held.copy(), chunk
-            held[chunk] -= 1
+    schedule, held = schedule_of(config, micro_batches), Counter[int]()
+    for action in chain(*schedule.steps(mpu.get_pipeline_model_parallel_rank())):
+        chunk = action.stage // schedule.ranks
+        held[chunk] += action.kind == "F"
+        yield held.copy(), chunk
+        held[chunk] -= action.kind in "BI"
 
 
 def _bytes(memory: FakeTensorMode, tensors: Iterable[Tensor]) -> int:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from megatron.core.pipeline_parallel.schedules import get_schedule_table
 from torch.distributed.pipelining.schedules import ScheduleDualPipeV
 
 from benchmarks import pipeline
@@ -20,8 +21,8 @@ def schedules():
     for ranks, count, on in product((2, 3, 4, 5), (1, 2, 5, 7, 8, 16), (False, True)):
         for splits, overlaps in product((False, True), repeat=2):
             yield Schedule(ranks, count, splits=splits, overlaps=overlaps, forward_only=on)
-        for chunks in (1, 2, 3):
-            yield Schedule(ranks, count, chunks, group=ranks, forward_only=on)
+        for chunks, group in product((1, 2, 3), (ranks, ranks + 1, 2 * ranks + 1)):
+            yield Schedule(ranks, count, chunks, group, forward_only=on)
 
 
 def finishes(programs, stages):
@@ -78,6 +79,14 @@ def test_the_passes_come_in_the_order_of_torchs_dualpipev(ranks, count):
             if x.computation_type.name != "BACKWARD_WEIGHT"
         ]
         assert [x.input for (x,) in Schedule(ranks, count).steps(rank)] == wanted
+
+
+@pytest.mark.parametrize(("ranks", "count", "group"), [(2, 4, 2), (2, 5, 3), (3, 11, 4)])
+def test_1f1b_takes_the_micro_batches_in_megatrons_order(ranks, count, group):
+    actions = (x for (x,) in Schedule(ranks, count, 2, group).steps(0) if x.kind == "F")
+    assert [(x.microbatch, x.stage // ranks) for x in actions] == get_schedule_table(
+        count, 2, group
+    )
 
 
 @pytest.mark.parametrize(("ranks", "chunks"), [(2, 2), (4, 2), (4, 3), (8, 2)])
