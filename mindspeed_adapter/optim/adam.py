@@ -51,13 +51,10 @@ class FusedAdam(torch.optim.Adam):
 
     def update(self, group: dict[str, Any], params: list[Tensor]) -> None:
         """Apply the group's current step to some of its parameters."""
-        for param in params:
-            if not self.state[param]:
-                self.state[param]["exp_avg"] = torch.zeros_like(param)
-                self.state[param]["exp_avg_sq"] = torch.zeros_like(param)
         whole = []
         for param in params:
-            state = self.state[param]
+            if not (state := self.state[param]):
+                state.update(exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
             row: list[Any] = [param.grad, state["exp_avg"], state["exp_avg_sq"]]
             if split := split_of(param):
                 split.update(partial(self._update_piece, group, [each.view(-1) for each in row]))

@@ -20,9 +20,8 @@ def build_optimizer(build: Callable, config: Any) -> Any:
     adam: Any = partial(FusedAdam, use_kernel=config.use_fused_adamw)
     distributed = upstream.DistributedOptimizer
     if config.use_precision_aware_optimizer:
-        adam = partial(
-            precision_aware.PrecisionAwareAdam, copy(config)
-        )  # The copy still knows whether to offload.
+        # The copy still knows whether to offload.
+        adam = partial(precision_aware.PrecisionAwareAdam, copy(config))
         distributed = precision_aware.PrecisionAwareDistributedOptimizer
     with (
         swapped(

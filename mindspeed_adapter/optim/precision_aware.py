@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.optim.adam import FusedAdam
-from mindspeed_adapter.optim.remainders import ALIGNMENT, LARGEST_PIECE
+from mindspeed_adapter.optim.remainders import LARGEST_PIECE, piece_length
 
 MAIN_PARAM = "master_param"
 
@@ -51,8 +51,7 @@ class PrecisionAwareAdam(FusedAdam):
         fraction = config.optimizer_offload_fraction if config.optimizer_cpu_offload else 0
         wanted, self.piece = total * fraction, LARGEST_PIECE
         if config.swap_optimizer:  # Two pieces are on the device at a time.
-            wanted, blocks = total, total // (2 * config.swap_optimizer_times * ALIGNMENT)
-            self.piece = min(max(blocks, 1) * ALIGNMENT, LARGEST_PIECE)
+            wanted, self.piece = total, piece_length(total, 2 * config.swap_optimizer_times)
         for param in params:
             place: dict[str, Any] = {"device": param.device}
             if wanted > 0:
@@ -105,12 +104,8 @@ class PrecisionAwareAdam(FusedAdam):
         state, is_offloaded = self.state[param], param in self.offloaded
         row = state[MAIN_PARAM], param.decoupled_grad, state["exp_avg"], state["exp_avg_sq"]
         homes = [tensor[piece] for tensor in row]
-        are_offloaded = (
-            is_offloaded and param.dtype != torch.float32,
-            False,
-            is_offloaded,
-            is_offloaded,
-        )
+        is_main_offloaded = is_offloaded and param.dtype != torch.float32
+        are_offloaded = is_main_offloaded, False, is_offloaded, is_offloaded
         on_host = is_offloaded and not self.config.swap_optimizer
         place: dict[str, Any] = {"device": param.device}
         if on_host:
@@ -192,8 +187,7 @@ class PrecisionAwareDistributedOptimizer(DistributedOptimizer):
         for shard in self.get_parameters():
             if shard not in self.optimizer.offloaded:
                 state = self.optimizer.state[shard]
-                for name in state.keys() - (
-                    {MAIN_PARAM} if shard.dtype == torch.float32 else set()
-                ):
+                staying = {MAIN_PARAM} if shard.dtype == torch.float32 else set()
+                for name in state.keys() - staying:
                     state[name] = state[name].to("cpu" if to_host else shard.device)
         self._point_at_main_params()

@@ -17,9 +17,9 @@ ALIGNMENT = 1024
 LARGEST_PIECE = 1 << 24
 
 
-def piece_length(total: int) -> int:
+def piece_length(total: int, pieces: int = PIECES) -> int:
     """For an optimizer whose main params have `total` elements in all."""
-    return min(max(total // PIECES // ALIGNMENT, 1) * ALIGNMENT, LARGEST_PIECE)
+    return min(max(total // pieces // ALIGNMENT, 1) * ALIGNMENT, LARGEST_PIECE)
 
 
 class SplitMainParam:

@@ -182,17 +182,13 @@ class Run:
             if trains and (config.recompute_in_advance or config.recompute_in_bubble):
                 stack.enter_context(self.checkpointing(action, model, checkpoints))
             output, tokens = upstream.forward_step(
-                *(
-                    self.function,
-                    self.samples[index],
-                    self.chunks[index],
-                    self.schedule.microbatches,
-                ),
-                *(
-                    received if received is None else received.requires_grad_(),
-                    self.reports,
-                    config,
-                ),
+                self.function,
+                self.samples[index],
+                self.chunks[index],
+                self.schedule.microbatches,
+                received if received is None else received.requires_grad_(),
+                self.reports,
+                config,
                 cp_group_size=self.groups.cp.size(),
                 collect_non_loss_data=self.collects,
                 is_first_microbatch=self.is_first(action.microbatch == 0),
