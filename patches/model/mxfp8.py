@@ -38,7 +38,7 @@ REFUSED = {
 # Only a config has these.
 FIELDS = """
     fp8_param fp8_recipe_attrs fp8_dot_product_attention fp8_multi_head_attention
-    activation_func_fp8_input_store
+    activation_func_fp8_input_store quant_recipe
 """
 feature.refuse_flags(REFUSED, WITHOUT_TE)
 
@@ -79,20 +79,25 @@ def move_fp8_format(original: Callable, self: Any) -> None:
     original()
 
 
-def choose_quantized_layers(original: Callable, self: Any, config: Any) -> None:
+def choose_quantized_layers(original: Callable, self: Any, config: Any = None) -> None:
+    config = config or self.config
     if config.fp8:  # A framework has set it on a finished config.
         raise_problems([*problems(REFUSED, config), *check_recipe(config)])
         config.fp8_format, config.fp8 = config.fp8, None
     original()
     if config.fp8_format:
-        from mindspeed_adapter.layers.mxfp8 import leave_unquantized
+        from mindspeed_adapter.layers.mxfp8 import mark_quantized
 
-        leave_unquantized(self)
+        mark_quantized(self)
 
 
-for _model in ("gpt.gpt_model:GPTModel", "hybrid.hybrid_model:HybridModel"):
+for _builder in (
+    "models.gpt.gpt_model:GPTModel.__init__",
+    "models.hybrid.hybrid_model:HybridModel.__init__",
+    "transformer.transformer_block:TransformerBlock._build_layers",  # For any other model.
+):
     feature.wrap(
-        f"megatron.core.models.{_model}.__init__",
+        f"megatron.core.{_builder}",
         "Transformer Engine's autocast decides which layers are quantised.",
         when=WITHOUT_TE,
     )(choose_quantized_layers)

@@ -7,14 +7,18 @@ from unittest import mock
 import pytest
 import torch
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.transformer import TransformerConfig
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from benchmarks.harness import start_megatron
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.frameworks import repatch
+from mindspeed_adapter.layers.mxfp8 import recipe_of
 from mindspeed_adapter.ops import mxfp8
 from tests.mxfp8.test_training import MXFP8, REUSE
-from tests.npu.jobs import COMMON, DEEPSEEK, LLAMA, OFFLOAD, figures
+from tests.npu.jobs import COMMON, DEEPSEEK, LLAMA, MOE, OFFLOAD, figures
+from tests.support.layouts import EP2, OVERLAPS
 from tests.support.ranks import run_ranks
 from tests.support.training import ROOT, pretrain, run_launcher, try_each, words
 
@@ -50,6 +54,7 @@ def test_a_launch_refuses_the_rest(data_flags):
         "fp8_output_proj",
         "activation_func_fp8_input_store",
         "enable_autocast",
+        "quant_recipe",
     ],
 )
 def test_a_config_refuses_the_rest(field):
@@ -95,6 +100,56 @@ def test_a_framework_gets_it_from_the_config():
     run_ranks(1, configure_as_frameworks)
 
 
+def quantised_layers(model):
+    linears = ((name, x) for name, x in model.named_modules() if hasattr(x, "_forward_impl"))
+    return {name for name, linear in linears if recipe_of(linear)}
+
+
+def add_layers_to_a_model():
+    start_megatron()
+    config, spec = TransformerConfig(**SIZES, **ON), gpt_layer_specs.get_gpt_layer_local_spec()
+    before = quantised_layers(model := GPTModel(config, spec, 32, 8))
+    options = {"config": config, "init_method": config.init_method, "bias": False}
+    model.output_layer = ColumnParallelLinear(40, 1, **options)
+    model.decoder.layers[0].mlp.linear_fc1.adapter = ColumnParallelLinear(40, 4, **options)
+    assert quantised_layers(model) == before and len(before) == 8
+
+
+def test_a_frameworks_own_head_and_adapters_are_not_quantised():
+    run_ranks(1, add_layers_to_a_model)
+
+
+def build_blocks_alone():
+    start_megatron()
+    edges = {"num_layers": 3, "first_last_layers_bf16": True}
+    vars(late := TransformerConfig(**SIZES | edges)).update(ON)
+    for config in (TransformerConfig(**SIZES | edges, **ON), late):
+        found = quantised_layers(
+            TransformerBlock(config, gpt_layer_specs.get_gpt_layer_local_spec())
+        )
+        assert len(found) == 4 and all(name.startswith("layers.1.") for name in found)
+
+
+@pytest.mark.releases
+def test_a_block_in_any_other_model_follows_its_config():
+    run_ranks(1, build_blocks_alone)
+
+
+def leave_absorbed_projections():
+    start_megatron()
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(multi_latent_attention=True)
+    config = MLATransformerConfig(**SIZES, **ON, add_bias_linear=False, rope_type="rope")
+    config.mla_proj_use_quantization = False
+    assert len(quantised_layers(TransformerBlock(config, spec))) == 2 * 7
+    config.experimental_attention_variant = "dsa"
+    found = {name.split(".")[-1] for name in quantised_layers(TransformerBlock(config, spec))}
+    assert found == {"linear_fc1", "linear_fc2"}
+
+
+def test_sparse_attention_can_keep_its_projections_unquantised():
+    run_ranks(1, leave_absorbed_projections)
+
+
 def count_weights_quantised(flags):
     with mock.patch.object(mxfp8, "rounded", wraps=mxfp8.rounded) as rounded:
         run_launcher(flags)
@@ -107,6 +162,12 @@ def test_reuse_quantises_once_a_step_and_changes_no_result(data_flags):
     plain, reused = (run_ranks(1, count_weights_quantised, flags + x) for x in ([], [REUSE]))
     assert (plain.results, reused.results) == ([2 * 2 * 8 * 2], [2 * 8 * 2])
     assert figures(plain.log) == figures(reused.log) != {}
+
+
+def test_reuse_waits_for_weights_that_are_still_being_gathered(data_flags):
+    flags = words(COMMON, data_flags, MOE, EP2, OVERLAPS, MXFP8, "--train-iters 4 --lr 3e-2")
+    plain, reused = (figures(pretrain(2, flags, "--moe-grouped-gemm", x)) for x in ("", REUSE))
+    assert plain == reused != {}
 
 
 def test_options_without_a_format_are_pointed_out(data_flags):

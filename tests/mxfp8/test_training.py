@@ -77,6 +77,18 @@ def assert_audited(run, ranks, flags, unquantized, bound, **options):
             "--num-layers-at-end-in-bf16 2",
             r"layers\.[023]",
         ),
+        job(
+            "first and last of the real layers",
+            2,
+            f"{LLAMA} {PP2} --num-layers 6 --noop-layers 0,5 --first-last-layers-bf16",
+            r"layers\.[03]",
+        ),
+        job(
+            "split experts",
+            2,
+            f"{DEEPSEEK} {SP2} --expert-tensor-parallel-size 2 --moe-shared-expert-overlap "
+            f"--moe-token-dispatcher-type alltoall --moe-grouped-gemm {REUSE}",
+        ),
         job("MTP", 1, f"{DEEPSEEK} --mtp-num-layers 1 --keep-mtp-in-bf16", "mtp", SINCE_0_20),
         job("DualPipeV", 4, f"{DEEPSEEK} {EP2} {DUALPIPEV} {REUSE}"),
         job("LongCat", 1, f"{deepseek.FLAGS} {LONGCAT}", marks=pytest.mark.slow),

@@ -15,7 +15,7 @@ from mindspeed_adapter.layers.experts import Grouped, Linears, add_biases
 from mindspeed_adapter.layers.te.linear import (
     LOCAL_CLASSES,
     PARTITION_DIMS,
-    WithoutFP8,
+    BaseLinear,
     local_linear,
     refuse_options,
 )
@@ -23,7 +23,7 @@ from mindspeed_adapter.ops.grouped_matmul import Groups
 from mindspeed_adapter.platforms.devices import upload
 
 
-class TEGroupedLinear(WithoutFP8):
+class TEGroupedLinear(BaseLinear):
     """It has `weight0`, `weight1` and so on. The token dispatcher does all its collectives."""
 
     def __init__(

@@ -45,8 +45,10 @@ def refuse_options(layer: Any, options: dict[str, Any]) -> None:
         )
 
 
-class WithoutFP8(torch.nn.Module):
+class BaseLinear(torch.nn.Module):
     """Checkpoints have Transformer Engine's `_extra_state`, whose scales MXFP8 does not need."""
+
+    is_quantized = True  # Under MXFP8, unless its model makes it an exception.
 
     def get_extra_state(self) -> None:
         return None
@@ -61,7 +63,7 @@ class WithoutFP8(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class Linear(WithoutFP8):
+class Linear(BaseLinear):
     """It runs the forward pass of Megatron's local layer, but is not one.
 
     PEFT and the frameworks would read a local layer's sizes as whole, and these are one rank's.
