@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from mindspeed_adapter.ops.cross_entropy import soft_cap
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * (x / cap).tanh() if cap else x
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
