@@ -1,6 +1,6 @@
 """The experts' operators, each beside its plain formula."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.diagnostics.case import Case
-from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups, grouped_matmul
+from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups
+from mindspeed_adapter.ops.mxfp8 import Recipe
 from mindspeed_adapter.ops.permute import permute, permute_scalars, unpermute
 from mindspeed_adapter.ops.top_k import sigmoid_routing
 
@@ -22,7 +23,7 @@ def cases(length: int) -> Iterator[Case]:
     experts = active[torch.rand(len(x), 5, generator=generator).topk(3).indices]
 
     sizes = {"sizes": experts[:, 0].bincount(minlength=8).tolist()}
-    yield Case("grouped_matmul", _product, plain_product, [x, weights], sizes)
+    yield Case("grouped_matmul", product, plain_product, [x, weights], sizes)
     operands = {"x": x, "grad": torch.randn(len(x), 384, generator=generator), "weights": weights}
     yield Case("grouped_matmul, accumulated", _accumulated, _plain_sum, [], operands | sizes)
 
@@ -57,12 +58,9 @@ def plain_product(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
     return torch.cat([rows @ w.t() for rows, w in zip(x.split(sizes), weights, strict=True)])
 
 
-def _groups(sizes: list[int], like: Tensor) -> Groups:
-    return Groups(sizes, torch.tensor(sizes, device=like.device))
-
-
-def _product(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
-    return grouped_matmul(x, weights.unbind(), _groups(sizes, x))
+def product(x: Tensor, weights: Iterable, sizes: list[int], recipe: Recipe | None = None) -> Tensor:
+    groups = Groups(sizes, torch.tensor(sizes, device=x.device))
+    return GroupedMatmul(tuple(weights), groups, recipe)(x)
 
 
 def _plain_sum(x: Tensor, grad: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
@@ -76,7 +74,7 @@ def _accumulated(x: Tensor, grad: Tensor, weights: Tensor, sizes: list[int]) -> 
     leaves = [weight.detach().requires_grad_() for weight in weights]
     for leaf, total in zip(leaves, totals, strict=True):
         vars(leaf).update(main_grad=total, accumulation_kernel="auto")
-    GroupedMatmul(leaves, _groups(sizes, x))(x).backward(grad)
+    product(x, leaves, sizes).backward(grad)
     return totals
 
 

@@ -1,6 +1,7 @@
 """MXFP8's three products, beside their plain formula."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.diagnostics.case import Case
-from mindspeed_adapter.ops.grouped_matmul import GroupedMatmul, Groups
-from mindspeed_adapter.ops.linear import HALF, add_product, linear
+from mindspeed_adapter.diagnostics.experts import product
+from mindspeed_adapter.ops.dispatch import HALF
+from mindspeed_adapter.ops.linear import add_product, linear
 from mindspeed_adapter.ops.mxfp8 import E4M3, Recipe
 from mindspeed_adapter.platforms import npu
 
@@ -25,7 +27,7 @@ def cases(length: int) -> Iterator[Case]:
     for name, fused, plain, inputs, options in (
         ("linear", lambda x, w: linear(x, w, Recipe()), PlainLinear.apply, [x, weights[0]], {}),
         ("accumulation", _accumulated, _plain_sum, [], {"x": x, "grad": grad}),
-        ("grouped_matmul", _grouped, _plain_grouped, [x, weights], sizes),
+        ("grouped_matmul", partial(product, recipe=Recipe()), _plain_grouped, [x, weights], sizes),
     ):
         yield Case(f"MXFP8 {name}", fused, plain, inputs, options, HALF, is_timed=False)
 
@@ -63,11 +65,6 @@ def _accumulated(x: Tensor, grad: Tensor) -> Tensor:
     total = x.new_ones(grad.shape[1], x.shape[1], dtype=torch.float32)
     add_product(total, "auto", grad, x, recipe=Recipe())
     return total
-
-
-def _grouped(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
-    groups = Groups(sizes, torch.tensor(sizes, device=x.device))
-    return GroupedMatmul(weights.unbind(), groups, Recipe())(x)
 
 
 def _plain_grouped(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:

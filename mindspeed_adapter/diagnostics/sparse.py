@@ -9,8 +9,9 @@ from torch import Tensor
 
 from mindspeed_adapter.diagnostics.case import Case
 from mindspeed_adapter.ops.delta_rule import delta_rule
+from mindspeed_adapter.ops.dispatch import HALF
 from mindspeed_adapter.ops.indexer import Span, choose_keys, indexer_loss
-from mindspeed_adapter.ops.sparse_attention import HALVES, LATENT, ROTARY, sparse_attention
+from mindspeed_adapter.ops.sparse_attention import LATENT, ROTARY, sparse_attention
 
 TOP_K = 11
 
@@ -27,15 +28,13 @@ def cases(length: int) -> Iterator[Case]:
     q, k = random(length, 2, 8, 128).mul(2).round(), random(length, 2, 128).mul(2).round()
     w = random(length, 2, 8) / 256
     choices = (partial(_best_scores, choose) for choose in (_choice, _plain_choice))
-    yield Case("indexer", next(choices), next(choices), [q, k, w], {}, HALVES, is_timed=False)
+    yield Case("indexer", next(choices), next(choices), [q, k, w], {}, HALF, is_timed=False)
     chosen = {"indices": _plain_choice(q, k, w)}
     attention = random(length, 2, TOP_K).exp() * (chosen["indices"] >= 0)
     yield Case("indexer_loss", _loss, _plain_loss, [q, k, w], chosen | {"attention": attention})
     inputs = [random(length, 2, 4, LATENT + ROTARY), random(length, 2, LATENT + ROTARY)]
     settings = {"scale": 0.04, "width": LATENT}
-    yield Case(
-        "sparse_attention", sparse_attention, plain_sparse, inputs, chosen | settings, HALVES
-    )
+    yield Case("sparse_attention", sparse_attention, plain_sparse, inputs, chosen | settings, HALF)
 
 
 def recurrence(

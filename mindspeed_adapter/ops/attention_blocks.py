@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_adapter.ops.dispatch import at_least_fp32
+from mindspeed_adapter.ops.dispatch import add_batched_product, at_least_fp32
 
 BLOCK = 64
 Blocks = Iterator[tuple[slice, slice, Tensor, Tensor | None]]
@@ -72,7 +72,7 @@ class Plan:
         for rows, columns, probabilities, keep in blocks:
             grad_rows = g[:, :, rows].flatten(2, 3)
             weights = probabilities if keep is None else keep.mul_(probabilities)
-            _add_product(dv[:, :, columns, 0], weights.mT, grad_rows)
+            add_batched_product(dv[:, :, columns, 0], weights.mT, grad_rows)
             ds = (grad_rows @ v[:, :, columns, 0].mT).mul_(weights)
             dot = ds.sum(-1, keepdim=True) if dots is None else dots[:, :, rows].flatten(2, 3)
             ds.addcmul_(probabilities, dot, value=-1)
@@ -80,7 +80,7 @@ class Plan:
                 capped = self._scores(q[:, :, rows], k[:, :, columns, 0]).div_(self.softcap)
                 ds.mul_(1 - capped.square_())
             dq[:, :, rows] = (ds @ k[:, :, columns, 0]).unflatten(2, (-1, q.shape[3]))
-            _add_product(dk[:, :, columns, 0], ds.mT, q[:, :, rows].flatten(2, 3))
+            add_batched_product(dk[:, :, columns, 0], ds.mT, q[:, :, rows].flatten(2, 3))
         return dq.mul_(self.scale), dk.mul_(self.scale), dv
 
     def _scores(self, q: Tensor, k: Tensor) -> Tensor:
@@ -102,11 +102,6 @@ class Plan:
             mask = self.mask[:, :, rows if self.mask.shape[2] > 1 else slice(None), columns]
             groups = scores.shape[1] if mask.shape[1] > 1 else 1
             scores.masked_fill_(mask.unflatten(1, (groups, -1)).transpose(2, 3), -torch.inf)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """All [B, G, rows, columns]."""
-    total.view(-1, *total.shape[2:]).baddbmm_(left.flatten(0, 1), right.flatten(0, 1))
 
 
 def by_group(x: Tensor, groups: int) -> Tensor:

@@ -52,12 +52,10 @@ def npu_attention(
     settings = {"head_num": heads, "scale": options.scale, "keep_prob": 1 - options.dropout}
     kernel = functools.partial(torch.ops.npu.npu_fusion_attention, **settings)
     if mask is not None and is_padding:
-        out = _without_padding(kernel, query, key, value, causal, mask[:, 0, 0].expand(batch, -1))
-    else:
-        masking = _mask_options(query, keys, causal, window, mask)
-        flat = (x.flatten(2) for x in (query, key, value))
-        out = kernel(*flat, input_layout="SBH", **masking)[0].unflatten(2, (heads, -1))
-    return out
+        return _without_padding(kernel, query, key, value, causal, mask[:, 0, 0].expand(batch, -1))
+    masking = _mask_options(query, keys, causal, window, mask)
+    flat = (x.flatten(2) for x in (query, key, value))
+    return kernel(*flat, input_layout="SBH", **masking)[0].unflatten(2, (heads, -1))
 
 
 def _mask_options(

@@ -1,4 +1,4 @@
-"""Choosing between the NPU kernel and the fallback."""
+"""Choosing between the NPU kernel and the fallback, and what the fallbacks share."""
 
 import functools
 import logging
@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mindspeed_adapter.messages import log_rank_0, logger
 
-KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+HALF = (torch.float16, torch.bfloat16)
+KERNEL_DTYPES = (*HALF, torch.float32)
 
 
 def use_kernel(operator: str, tensor: torch.Tensor, limits: dict[str, bool] | None = None) -> bool:
@@ -36,6 +37,18 @@ def use_kernel(operator: str, tensor: torch.Tensor, limits: dict[str, bool] | No
 def at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` in the dtype that sums and exponentials are computed in."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def batched_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Both have two batch axes."""
+    return left.flatten(0, 1).bmm(right.flatten(0, 1)).unflatten(0, left.shape[:2])
+
+
+def add_batched_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if total.is_cpu and total.dtype in HALF:  # The cpu platform speeds up only this form.
+        total.add_(batched_product(left, right))
+    else:
+        total.view(-1, *total.shape[2:]).baddbmm_(left.flatten(0, 1), right.flatten(0, 1))
 
 
 @functools.cache

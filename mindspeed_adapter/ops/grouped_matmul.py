@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mindspeed_adapter.ops import mxfp8
-from mindspeed_adapter.ops.dispatch import use_kernel
-from mindspeed_adapter.ops.linear import HALF, accumulates, add_product
+from mindspeed_adapter.ops.dispatch import HALF, use_kernel
+from mindspeed_adapter.ops.linear import accumulates, add_product
 from mindspeed_adapter.ops.mxfp8 import E4M3, E8M0, Matrix, Recipe
 
 

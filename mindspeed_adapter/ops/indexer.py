@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mindspeed_adapter.ops.dispatch import at_least_fp32, recomputed, use_kernel
-from mindspeed_adapter.ops.sparse_attention import HALVES, block_rows, flat_rows
+from mindspeed_adapter.ops.dispatch import HALF, at_least_fp32, recomputed, use_kernel
+from mindspeed_adapter.ops.sparse_attention import block_rows, flat_rows
 
 
 class Span(NamedTuple):
@@ -28,7 +28,7 @@ def choose_keys(
     """
     count = min(top_k, len(k))
     limits = {
-        "half precision": q.dtype in HALVES,
+        "half precision": q.dtype in HALF,
         "at most 64 heads of 128": q.shape[2] <= 64 and q.shape[3] == 128,
         "a top-k to 2048, or a multiple of 1024 to 8192": top_k <= 2048
         or top_k in range(0, 8193, 1024),

@@ -14,11 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from mindspeed_adapter.ops import mxfp8
 from mindspeed_adapter.ops.deferred import deferrable
-from mindspeed_adapter.ops.dispatch import use_kernel
+from mindspeed_adapter.ops.dispatch import HALF, use_kernel
 from mindspeed_adapter.ops.mxfp8 import Recipe
 from mindspeed_adapter.platforms import npu
 
-HALF = (torch.float16, torch.bfloat16)
 WIDEST = 65535  # Of the grouped kernel's operands.
 
 

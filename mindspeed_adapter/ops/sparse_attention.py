@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mindspeed_adapter.ops.dispatch import at_least_fp32, use_kernel
+from mindspeed_adapter.ops.dispatch import HALF, at_least_fp32, use_kernel
 
-HALVES = (torch.float16, torch.bfloat16)
 LATENT, ROTARY = 512, 64  # The only widths that the NPU kernel has.
 
 
@@ -22,7 +21,7 @@ def sparse_attention(
     come last. Returns [S, B, N, width].
     """
     limits = {
-        "half precision": q.dtype in HALVES,
+        "half precision": q.dtype in HALF,
         "a latent of 512 and a rotary width of 64": (width, q.shape[3])
         == (LATENT, LATENT + ROTARY),
         "a power of two of heads, to 128": q.shape[2] in [2**power for power in range(8)],

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mindspeed_adapter.ops.dispatch import add_batched_product, batched_product
 from mindspeed_adapter.platforms.devices import upload
 
 # How many entries of Q x Q matrices exist at once. A CPU wants them in its cache, and a device
@@ -95,7 +96,7 @@ class WithinChunks(torch.autograd.Function):
         y, scores = _skipped(x, D), _scores(B, C)
         for part in _parts(x):
             mixing = _decays(log_decay[part]).mul_(scores[part])
-            _add_product(y[part], x[part] * dt[part], mixing)
+            add_batched_product(y[part], x[part] * dt[part], mixing)
         return y
 
     @staticmethod
@@ -106,9 +107,9 @@ class WithinChunks(torch.autograd.Function):
         is_later, _ = _triangles(x.shape[3], x.dtype, x.device)
         for part in _parts(x):
             own, decay = x[part], _decays(log_decay[part])
-            grad_mixing = _product((own * dt[part]).mT, grad[part]).mul_(decay)
+            grad_mixing = batched_product((own * dt[part]).mT, grad[part]).mul_(decay)
             grad_scores = grad_mixing.sum(1)
-            grad_inputs = _product(grad[part], decay.mul_(scores[part]).mT)
+            grad_inputs = batched_product(grad[part], decay.mul_(scores[part]).mT)
             grad_x[part].addcmul_(grad_inputs, dt[part])
             # Token t's decay lies on every path j < t <= i. Summing those alone, and not taking
             # rows from columns, leaves no rounding error where a strong decay has no gradient.
@@ -130,17 +131,6 @@ def _parts(x: Tensor) -> Iterator[slice]:
 
 def _skipped(x: Tensor, D: Tensor) -> Tensor:
     return (x.unflatten(0, (-1, len(D))) * D).flatten(0, 1)
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    return left.flatten(0, 1).bmm(right.flatten(0, 1)).unflatten(0, left.shape[:2])
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.is_cpu and total.element_size() == 2:  # The cpu platform speeds up only this form.
-        total.add_(_product(left, right))
-    else:
-        total.view(-1, *total.shape[2:]).baddbmm_(left.flatten(0, 1), right.flatten(0, 1))
 
 
 def _running_sums(x: Tensor) -> Tensor:
