@@ -11,7 +11,7 @@ import psutil
 import torch
 
 
-class Event:
+class Event(torch.cpu.Event):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.recorded_at = 0.0
 
@@ -21,13 +21,6 @@ class Event:
     def elapsed_time(self, end: "Event") -> float:
         """Milliseconds from this event to `end`."""
         return 1000 * (end.recorded_at - self.recorded_at)
-
-    def query(self) -> bool:
-        return True
-
-    def wait(self, stream: "Stream | None" = None) -> None: ...
-
-    def synchronize(self) -> None: ...
 
 
 class Stream(contextlib.nullcontext):

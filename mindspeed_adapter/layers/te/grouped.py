@@ -116,9 +116,6 @@ class TEGroupedLinear(BaseLinear):
                 sharded[f"{prefix}{kind}{suffix}"] = entry
         return sharded
 
-    def backward_dw(self) -> None:
-        """The weights' gradients are never delayed."""
-
 
 # They keep this method when a framework replaces the base class's with one for whole weights.
 class TEColumnParallelGroupedLinear(TEGroupedLinear):

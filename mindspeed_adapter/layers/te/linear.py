@@ -50,6 +50,9 @@ class BaseLinear(torch.nn.Module):
 
     is_quantized = True  # Under MXFP8, unless its model makes it an exception.
 
+    def backward_dw(self) -> None:
+        """Weights' gradients are never delayed."""
+
     def get_extra_state(self) -> None:
         return None
 
@@ -160,9 +163,6 @@ class Linear(BaseLinear):
             tp_group=self.tp_group,
             dp_cp_group=metadata["dp_cp_group"],
         )
-
-    def backward_dw(self) -> None:
-        """The weight's gradient is never delayed."""
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
