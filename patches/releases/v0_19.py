@@ -17,8 +17,8 @@ MOVED: dict[str, list[str]] = {}
 LEFT_TO_MEGATRON = ""
 RETIRE = "0.19 is dropped."
 
-platform = Feature("platform-0.19", Releases(before="0.20"), is_stock=True)
-feature = Feature("megatron-0.19", Releases(before="0.20"))
+platform = Feature("platform-0.19", Releases(before="0.20"), RETIRE, is_stock=True)
+feature = Feature("megatron-0.19", Releases(before="0.20"), RETIRE)
 feature.flag("--attn-logit-softcapping", ATTENTION_CAP, config="model", type=float)
 
 
@@ -37,7 +37,6 @@ def start(args: Namespace, config: Any) -> dict[str, Any]:
 platform.wrap(
     "megatron.core.optimizer.clip_grads:clip_grad_by_total_norm_fp32",
     CUDA_TYPES,
-    retire=RETIRE,
     when=OFF_CUDA,
 )(report_cuda_types)
 
@@ -47,7 +46,6 @@ platform.wrap(
     "DistributedOptimizer.sharded_param_state_fully_reshardable",
     "It gathers the buckets without their padding, and then splits them at padded offsets. With "
     "several buckets, it saves main params and moments shifted against their parameters.",
-    retire=RETIRE,
 )
 def split_at_unpadded_offsets(original: Callable, self: Any) -> Any:
     with ExitStack() as stack:
@@ -65,7 +63,6 @@ def split_at_unpadded_offsets(original: Callable, self: Any) -> Any:
 @feature.wrap(
     "megatron.core.transformer.dot_product_attention:DotProductAttention.__init__",
     "It does not mark attention sinks as split by head, so the norm leaves out other ranks' heads.",
-    retire=RETIRE,
 )
 def mark_sinks(original: Callable, self: Any) -> None:
     from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
@@ -78,7 +75,6 @@ def mark_sinks(original: Callable, self: Any) -> None:
 @feature.wrap(
     "megatron.training.datasets.sft_dataset:SFTDataset.__getitem__",
     "It pads conversations for context parallelism, which changes what fits in a sample.",
-    retire=RETIRE,
     when=WITHOUT_TE,
 )
 def leave_conversations_unpadded(original: Callable, self: Any) -> Any:

@@ -54,7 +54,7 @@ RENAMED = {
     "logits_save_dir": "logits_save_directory",
 }
 
-platform = Feature("platform-0.21", Releases(since="0.21"), is_stock=True)
+platform = Feature("platform-0.21", Releases(since="0.21"), "0.20 is dropped.", is_stock=True)
 feature = Feature("megatron-0.21", Releases(since="0.21"))
 
 
@@ -97,7 +97,6 @@ def keep_older_names(args: Namespace) -> None:
 @platform.wrap(
     "megatron.training.arguments:_add_distributed_args",
     "`--hybrid-context-parallel` is now `--dynamic-context-parallel`.",
-    retire="0.20 is dropped.",
 )
 def keep_older_flag(original: Callable) -> Any:
     parser = original()
@@ -108,7 +107,6 @@ def keep_older_flag(original: Callable) -> Any:
 @platform.wrap(
     "megatron.core.model_parallel_config:ModelParallelConfig",
     "`hybrid_context_parallel` is now `dynamic_context_parallel`.",
-    retire="0.20 is dropped.",
     runs="import",
 )
 def keep_older_field(cls: Any) -> None:
@@ -119,7 +117,6 @@ def keep_older_field(cls: Any) -> None:
     "megatron.training.initialize:initialize_megatron",
     "What it resolves, and the training state, no longer reach the arguments. Other releases read "
     "them there, from a checkpoint too.",
-    retire="0.20 is dropped.",
 )
 def keep_arguments_current(original: Callable) -> Any:
     from megatron.training import global_vars
