@@ -3,7 +3,6 @@
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ from mindspeed_adapter.rl.batching import share
 from mindspeed_adapter.rl.objective import METRICS, Trajectory, response_loss
 from mindspeed_adapter.rl.scoring import ENTROPY, SAMPLED, SUPPORT, WHOLE, Batch
 from mindspeed_adapter.training.gpt import configure
-from mindspeed_adapter.training.reference import tensors_of
+from mindspeed_adapter.training.reference import Reference
 
 Packs = list[list[Trajectory]]
 Scores = dict[int, Tensor]  # By a sample's `id`. Only the last stage has any.
@@ -70,7 +69,7 @@ class Trainer:
             )
         old, ref = self.log_probabilities(*steps), {}
         if self.reference is not None:
-            with self._as_reference():
+            with self.reference.in_place_of(self.model):
                 ref = self.log_probabilities(*steps, is_reference=True)
         return [self.update(self.backward(packs, old, ref)) for packs in steps]
 
@@ -99,9 +98,8 @@ class Trainer:
         args = self.args
 
         def loss(pack: list[Trajectory], batch: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
-            sums = (
-                scores[:, :0].sum().expand(len(METRICS))
-            )  # An empty packed sequence has a graph too.
+            # An empty packed sequence has a graph too.
+            sums = scores[:, :0].sum().expand(len(METRICS))
             for s, where in zip(pack, batch.responses, strict=True):
                 now, entropy = scores[SAMPLED, where], scores[ENTROPY, where]
                 sums = sums + s.weight * response_loss(
@@ -114,10 +112,8 @@ class Trainer:
         for chunk in self.model:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
-        totals = sum(
-            self._run(packs, loss, is_training=True),
-            torch.zeros(len(METRICS), device=default_device()),
-        )
+        zeros = torch.zeros(len(METRICS), device=default_device())
+        totals = sum(self._run(packs, loss, is_training=True), zeros)
         dist.all_reduce(totals)
         totals /= args.tensor_model_parallel_size * args.context_parallel_size
         return dict(zip(METRICS, totals.tolist(), strict=True))
@@ -162,33 +158,13 @@ class Trainer:
             forward_only=not is_training,
         )
 
-    def _tensors(self) -> list[Tensor]:
-        return [x for _, x in tensors_of(self.model)]
-
-    def _read_reference(self) -> list[Tensor]:
-        """It lives on the host, and borrows the model's tensors for its forward passes."""
-        args, self.reference = self.args, [x.to("cpu", copy=True) for x in self._tensors()]
+    def _read_reference(self) -> Reference:
+        """It is loaded into the model, and then changes places with the policy's weights."""
+        args, reference = self.args, Reference()
+        reference.hold(self.model)
         origin = {"load": None, "pretrained_checkpoint": args.ref_load or args.hf_model}
-        fresh = {
-            "ckpt_step": None,
-            "consumed_train_samples": 0,
-            "exit_on_missing_checkpoint": False,
-        }
-        with swapped(args, **origin, **fresh, finetune=True):
+        fresh = {"ckpt_step": None, "consumed_train_samples": 0, "finetune": True}
+        with swapped(args, **origin, **fresh, exit_on_missing_checkpoint=False):
             checkpointing.load_checkpoint(self.model, None, None)
-        self._exchange()
-        return self.reference
-
-    def _exchange(self) -> None:
-        for ours, other in zip(self._tensors(), self.reference or (), strict=True):
-            held = ours.to("cpu", copy=True)
-            ours.copy_(other)
-            other.copy_(held)
-
-    @contextmanager
-    def _as_reference(self) -> Iterator[None]:
-        self._exchange()
-        try:
-            yield
-        finally:
-            self._exchange()
+        reference.exchange(self.model)
+        return reference

@@ -1,4 +1,4 @@
-"""DPO's reference model. It lives on the host, and borrows the policy's tensors for its passes."""
+"""A reference model. It lives on the host, and borrows the policy's tensors for its passes."""
 
 import os
 from argparse import Namespace
@@ -39,35 +39,35 @@ class Reference:
         self.is_active = False
 
     def load_beside(self, load: Callable, chunks: list, *more: Any, **options: Any) -> Any:
-        """In place of Megatron's `load_checkpoint`. The reference is what the run started from.
+        """In place of Megatron's `load_checkpoint`. DPO's reference is what the run started from.
 
         Checkpoints record where that was, and its checksum.
         """
         args = get_args()
         saved = _saved_record(args)
         record = _named(args) if args.ref_model else saved
+        # Frozen weights are the policy's own, unless the reference is another model.
+        is_whole = not args.lora_target_modules or bool(record and record["is_other"])
         if record is None:
             record = _start(args)
             result = load(chunks, *more, **options)
-            self._hold(chunks, args, record)
+            self.hold(chunks, is_whole)
             _sign(chunks, args, record, None)
         else:
             fresh = [(x, x.clone()) for name, x in tensors_of(chunks) if is_adapter(name)]
-            is_needed = not args.lora_target_modules or record["is_other"] or record["has_adapters"]
-            if is_needed:
+            if is_whole or record["has_adapters"]:
                 _load_from(record, load, chunks, args)
                 _sign(chunks, args, record, saved)
-            self._hold(chunks, args, record)
+            self.hold(chunks, is_whole)
             for x, values in fresh:
                 x.copy_(values)
             result = load(chunks, *more, **options)
         args.dpo_reference = record
         return result
 
-    def _hold(self, chunks: list, args: Namespace, record: Any) -> None:
-        """Frozen weights are the policy's own, unless the reference is another model."""
+    def hold(self, chunks: list, is_whole: bool = True) -> None:
+        """Copy the model's weights as they are now, or else only its adapters."""
         named = tensors_of(chunks)
-        is_whole = not args.lora_target_modules or record["is_other"]
         places = (n for n, (name, _) in enumerate(named) if is_whole or is_adapter(name))
         self.held = {n: named[n][1].to("cpu", copy=True) for n in places}
 
@@ -79,15 +79,15 @@ class Reference:
             if get_args().overlap_param_gather and hasattr(chunk, "start_param_sync"):
                 chunk.start_param_sync(force_sync=True)
             chunk.eval()
-        self._exchange(chunks)
+        self.exchange(chunks)
         with swapped(self, is_active=True):
             yield
-        self._exchange(chunks)
+        self.exchange(chunks)
         for chunk, mode in zip(chunks, modes, strict=True):
             chunk.train(mode)
 
     @torch.no_grad()
-    def _exchange(self, chunks: list) -> None:
+    def exchange(self, chunks: list) -> None:
         named = tensors_of(chunks)
         for place, other in self.held.items():
             self.held[place] = named[place][1].to("cpu", copy=True)
@@ -133,10 +133,8 @@ def _named(args: Namespace) -> dict[str, Any]:
     if Path(args.ref_model).is_dir() and not Path(args.ref_model, "config.json").exists():
         return _record(True, load=args.ref_model, ckpt_step=args.refer_model_iter)
     with raise_on_all_ranks():
-        source = Source(args.ref_model)
-        if (origin := getattr(args, "hf_origin", None)) and read_config(origin["config"])[
-            1
-        ] != source.options:
+        source, origin = Source(args.ref_model), getattr(args, "hf_origin", None)
+        if origin and read_config(origin["config"])[1] != source.options:
             raise AdapterError(f"--ref-model {args.ref_model} has another config than the model.")
         source.download()
     return _record(True, hf_model=str(source.folder), pretrained_checkpoint=str(source.folder))
@@ -168,6 +166,5 @@ def _load_from(record: dict[str, Any], load: Callable, chunks: list, args: Names
             raise AdapterError(
                 f"The run's reference model, {_place(sources)}, is gone. Name it with --ref-model."
             )
-    others = {"save": None, "lora_ckpt_filter": args.lora_ckpt_filter}
-    with swapped(args, **sources, **others, finetune=True):
+    with swapped(args, **sources, save=None, lora_ckpt_filter=args.lora_ckpt_filter, finetune=True):
         load(chunks, None, None)
