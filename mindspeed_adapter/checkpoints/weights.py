@@ -1,6 +1,6 @@
 """A checkpoint's weights must be the model's: none missing, none left over, none misshapen."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,19 @@ from mindspeed_adapter.messages import log_rank_0
 from mindspeed_adapter.models.weights import EMBEDDING, OUTPUT
 
 Shapes = Mapping[str, tuple[int, ...] | None]  # None fits any shape.
+
+
+def shards_in(entries: Any) -> Iterator[ShardedTensor]:
+    """Those in any part of a sharded state dict, with those that its factories make."""
+    for value in nested_values([entries]):
+        built = value.build() if isinstance(value, ShardedTensorFactory) else value
+        yield from (part for part in nested_values([built]) if isinstance(part, ShardedTensor))
+
+
+def weights_in(stored: dict[str, Any]) -> dict[str, Any]:
+    """The entries of a `torch_dist` index that are the model's tensors."""
+    tensors = {key: entry for key, entry in stored.items() if hasattr(entry, "size")}
+    return {key: x for key, x in tensors.items() if not (is_optimizer(key) or is_extra_state(key))}
 
 
 def fit_rank_file(
@@ -102,18 +115,13 @@ def check_shards(
     sharded: dict[str, Any], stored: dict[str, Any], folder: str, strict: bool, allow_unused: bool
 ) -> None:
     """Compare what the ranks will ask for with what a `torch_dist` folder holds. A collective."""
-    have = {
-        key: tuple(entry.size)
-        for key, entry in stored.items()
-        if hasattr(entry, "size") and not is_optimizer(key) and not is_extra_state(key)
+    have = {key: tuple(entry.size) for key, entry in weights_in(stored).items()}
+    own = {
+        # The padding of the vocabulary depends on the layout.
+        shard.key: None if shard.allow_shape_mismatch else tuple(shard.global_shape)
+        for shard in shards_in([sharded[key] for key in filter(CHUNK.fullmatch, sharded)])
+        if not is_extra_state(shard.key)
     }
-    own = {}
-    for value in nested_values([sharded[key] for key in filter(CHUNK.fullmatch, sharded)]):
-        built = value.build() if isinstance(value, ShardedTensorFactory) else value
-        for part in nested_values([built]):
-            if isinstance(part, ShardedTensor) and not is_extra_state(part.key):
-                # The padding of the vocabulary depends on the layout.
-                own[part.key] = None if part.allow_shape_mismatch else tuple(part.global_shape)
     want = {key: shape for shapes in gather(own) for key, shape in shapes.items()}
     if strict:
         _compare(folder, have, want, allow_unused)

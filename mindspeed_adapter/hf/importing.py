@@ -13,11 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from megatron.core.dist_checkpointing.mapping import ShardedObject
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    MetadataIndex,
-    TensorProperties,
-)
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from tqdm import tqdm
 
@@ -29,6 +25,7 @@ from mindspeed_adapter.hf import carried, files, folders
 from mindspeed_adapter.hf.files import plain_config
 from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.source import Source
+from mindspeed_adapter.hf.stored import chunk_of
 from mindspeed_adapter.hf.tokenizer import copy_generation_config, copy_tokenizer
 from mindspeed_adapter.messages import logger
 from mindspeed_adapter.models.describe import describe
@@ -148,7 +145,7 @@ class _Planner(dcp.DefaultSavePlanner):
     ) -> None:
         super().__init__(flatten_state_dict=False)
         self.source, self.objects, self.bar = source, objects, bar
-        self.weights = {MetadataIndex(w.key, _offsets(w)): w for w in weights}
+        self.weights = {MetadataIndex(w.key, chunk_of(w).offsets): w for w in weights}
         self.dtypes: dict[str, torch.dtype] = {}
         for weight in weights:  # A stack has one dtype, which must hold all that is in it.
             dtypes = [source.dtype(name) for name in weight.stored]
@@ -159,10 +156,10 @@ class _Planner(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
         items = [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in self.objects]
         for index, weight in self.weights.items():
-            sizes = torch.Size((1,) * len(weight.index) + weight.shape)
             whole = torch.Size((*(weight.stack[2] if weight.stack else ()), *weight.shape))
-            chunk = ChunkStorageMetadata(_offsets(weight), sizes)
-            data = TensorWriteData(chunk, TensorProperties(self.dtypes[weight.key]), whole)
+            data = TensorWriteData(
+                chunk_of(weight), TensorProperties(self.dtypes[weight.key]), whole
+            )
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
@@ -175,7 +172,3 @@ class _Planner(dcp.DefaultSavePlanner):
         weight.fill(tensor, (0,) * tensor.dim(), self.source.read)
         self.bar.update()
         return tensor.view(write_item.tensor_data.chunk.sizes)
-
-
-def _offsets(weight: WeightMapping) -> torch.Size:
-    return torch.Size(weight.index + (0,) * len(weight.shape))

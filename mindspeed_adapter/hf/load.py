@@ -4,7 +4,6 @@ from argparse import Namespace
 from typing import Any
 
 import torch
-from megatron.core import mpu
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.utils import unwrap_model
@@ -68,9 +67,8 @@ class _Loader:
     @torch.no_grad()
     def load(self, model: Any) -> None:
         # Megatron says, for any layout, which shard of which full tensor this rank holds.
-        group = mpu.get_data_parallel_group(with_context_parallel=True)
         state = {}
-        for name, entry in model.sharded_state_dict(metadata={"dp_cp_group": group}).items():
+        for name, entry in model.sharded_state_dict().items():
             if isinstance(entry, ShardedTensorFactory):
                 state[name] = entry.merge_fn(dict_list_map_outplace(self.fill, entry.build()))
             elif isinstance(entry, ShardedTensor):

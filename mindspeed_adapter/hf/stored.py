@@ -12,15 +12,16 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from mindspeed_adapter.checkpoints.folder import TRACKER, iteration_folder, read_tracker
 from mindspeed_adapter.checkpoints.integrity import verify_archive, verify_shards
 from mindspeed_adapter.checkpoints.locate import read_index, require_whole_shards
-from mindspeed_adapter.checkpoints.names import RANK_FILE, is_extra_state, is_optimizer, local_name
+from mindspeed_adapter.checkpoints.names import RANK_FILE, is_optimizer, local_name
 from mindspeed_adapter.checkpoints.pickles import load_rank_file, require_whole
 from mindspeed_adapter.checkpoints.saved_model import read_common_state
+from mindspeed_adapter.checkpoints.weights import weights_in
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.files import MappedFiles
 from mindspeed_adapter.hf.places import Places
@@ -44,6 +45,12 @@ def open_checkpoint(folder: Path) -> "Sharded | PerRank":
     )
 
 
+def chunk_of(weight: WeightMapping) -> ChunkStorageMetadata:
+    """Where it lies in the tensor that `torch_dist` stacks under its key."""
+    offsets = torch.Size(weight.index + (0,) * len(weight.shape))
+    return ChunkStorageMetadata(offsets, torch.Size((1,) * len(weight.index) + weight.shape))
+
+
 class Sharded:
     """The `torch_dist` format."""
 
@@ -55,23 +62,14 @@ class Sharded:
         self.chunks: dict[str, dict[Shape, list]] = {}
         self.reader.set_up_storage_reader(metadata, True)
         self.arguments = _arguments(read_common_state(folder))
-        self.tensors = {
-            key: entry
-            for key, entry in metadata.state_dict_metadata.items()
-            if isinstance(entry, TensorStorageMetadata)
-            and not is_optimizer(key)
-            and not is_extra_state(key)
-        }
+        self.tensors = weights_in(metadata.state_dict_metadata)
 
     def extra(self, weights: list[WeightMapping]) -> set[str]:
         return set(self.tensors) - {piece.key for weight in weights for piece in weight.pieces()}
 
     def shape(self, weight: WeightMapping) -> Shape | None:
         if weight.sections:
-            shapes = [self.shape(piece) for piece in weight.pieces()]
-            wrong = (
-                x for x, piece in zip(shapes, weight.pieces(), strict=True) if x != piece.shape
-            )
+            wrong = (x for piece in weight.pieces() if (x := self.shape(piece)) != piece.shape)
             return next(wrong, weight.shape)
         if weight.key not in self.tensors:
             return None
@@ -82,12 +80,11 @@ class Sharded:
         if weight.sections:
             return torch.cat([self.read(piece) for piece in weight.pieces()])
         entry = replace(self.tensors[weight.key], chunks=self._chunks_of(weight))
-        sizes = torch.Size((1,) * len(weight.index) + weight.shape)
-        bounds = ChunkStorageMetadata(torch.Size(weight.index + (0,) * len(weight.shape)), sizes)
+        bounds = chunk_of(weight)
         items = create_read_items_for_chunk_list(weight.key, entry, [bounds])
-        if sum(math.prod(item.lengths) for item in items) != sizes.numel():
+        if sum(math.prod(item.lengths) for item in items) != bounds.sizes.numel():
             raise AdapterError(f"{self.folder} holds only a part of {weight.name}.")
-        whole = torch.empty(sizes, dtype=entry.properties.dtype)
+        whole = torch.empty(bounds.sizes, dtype=entry.properties.dtype)
 
         def target(item: dcp.ReadItem) -> Tensor:
             places = zip(item.dest_offsets, item.lengths, strict=True)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import mpu
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories, is_main_replica
+from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from mindspeed_adapter import platforms
 from mindspeed_adapter.checkpoints.ranks import gather
+from mindspeed_adapter.checkpoints.weights import shards_in
 from mindspeed_adapter.hf.source import Source, report
 from mindspeed_adapter.models.describe import describe
 from mindspeed_adapter.models.weights import Joining, WeightMapping
@@ -83,13 +83,9 @@ class Publisher:
 
     def _shards(self) -> Iterator[tuple[tuple, tuple, Any]]:
         """The key in the table, the box, and the shard, of all that this rank answers for."""
-        group = mpu.get_data_parallel_group(with_context_parallel=True)
-        for chunk in self.chunks:
-            state = chunk.sharded_state_dict(metadata={"dp_cp_group": group})
-            apply_factories(state)
-            for shard in nested_values(state):
-                if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
-                    stacked, offset = shard.prepend_axis_num, shard.global_offset
-                    ends = zip(offset[stacked:], shard.local_shape, strict=True)
-                    bounds = tuple((start, start + size) for start, size in ends)
-                    yield (shard.key, tuple(offset[:stacked])), bounds, shard
+        for shard in shards_in([chunk.sharded_state_dict() for chunk in self.chunks]):
+            if is_main_replica(shard.replica_id):
+                stacked, offset = shard.prepend_axis_num, shard.global_offset
+                ends = zip(offset[stacked:], shard.local_shape, strict=True)
+                bounds = tuple((start, start + size) for start, size in ends)
+                yield (shard.key, tuple(offset[:stacked])), bounds, shard
