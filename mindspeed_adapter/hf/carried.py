@@ -1,6 +1,5 @@
 """A model's parts that are not trained, such as its vision tower, on their way to an export."""
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.hf.files import copy
 from mindspeed_adapter.hf.source import Source
 
 FILE = "carried.safetensors"
@@ -18,7 +18,7 @@ def keep(source: Source, folder: Path) -> None:
     """In an imported checkpoint, for when the source is gone."""
     if tensors := _read(source):
         save_file(tensors, folder / FILE)
-        copy_processors(source.folder, folder)
+        copy(source.folder, folder, PROCESSORS)
 
 
 def find(homes: list[str], config: dict) -> tuple[Path, dict[str, Tensor]]:
@@ -36,11 +36,6 @@ def find(homes: list[str], config: dict) -> tuple[Path, dict[str, Tensor]]:
         f"The model's vision weights are in no checkpoint, and not in {' or '.join(homes)}. Name "
         "the model that it came from with --hf-model."
     )
-
-
-def copy_processors(home: Path, folder: Path) -> None:
-    for path in home.glob(PROCESSORS):
-        shutil.copyfile(path, folder / path.name)
 
 
 def _read(source: Source) -> dict[str, Tensor]:

@@ -92,7 +92,7 @@ def export_model(
         if tokens.home:
             files.copy_own_code(tokens.home, staging)
         if home:
-            carried.copy_processors(home, staging)
+            files.copy(home, staging, carried.PROCESSORS)
         for entry in [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype"]:
             config[entry] = origin.get("dtype") or written
             if entry in config.get("text_config", ()):

@@ -49,6 +49,14 @@ def write_json(path: Path, entries: dict[str, Any]) -> None:
     path.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n")
 
 
+def copy(source: Path, target: Path, *patterns: str) -> None:
+    """The files in `source` that match, if there are any."""
+    for path in {path for pattern in patterns for path in source.glob(pattern)}:
+        new = target / path.relative_to(source)
+        new.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, new)
+
+
 def own_code(entries: dict[str, Any]) -> str | None:
     """The model class that a config.json asks transformers to import from the model's folder."""
     classes = entries.get("auto_map") or ()
@@ -76,5 +84,4 @@ def plain_config(entries: dict[str, Any]) -> dict[str, Any]:
 def copy_own_code(source: Path, target: Path) -> None:
     """Without it, nothing would load a model that transformers lacks."""
     if (path := source / "config.json").is_file() and own_code(plain_config(read_json(path))):
-        for code in (*source.glob("configuration_*.py"), *source.glob("modeling_*.py")):
-            shutil.copyfile(code, target / code.name)
+        copy(source, target, "configuration_*.py", "modeling_*.py")

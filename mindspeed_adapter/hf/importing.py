@@ -22,11 +22,10 @@ from mindspeed_adapter.checkpoints.ranks import root_cause
 from mindspeed_adapter.data.disk import locked
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf import carried, files, folders
-from mindspeed_adapter.hf.files import plain_config
 from mindspeed_adapter.hf.notices import notices
 from mindspeed_adapter.hf.source import Source
 from mindspeed_adapter.hf.stored import chunk_of
-from mindspeed_adapter.hf.tokenizer import copy_generation_config, copy_tokenizer
+from mindspeed_adapter.hf.tokenizer import COMPANIONS, GENERATION, VOCABULARIES
 from mindspeed_adapter.messages import logger
 from mindspeed_adapter.models.describe import describe
 from mindspeed_adapter.models.weights import WeightMapping
@@ -129,11 +128,10 @@ def _write(source: Source, settings: Namespace, weights: list[WeightMapping], fo
             raise root_cause(error.failures[0][0]) from None
     save_config(CheckpointingConfig("torch_dist", 1), str(folder / "release"))
     (folder / EXTRAS).mkdir()
-    copy_tokenizer(source.folder, folder / EXTRAS)
+    files.copy(source.folder, folder / EXTRAS, *VOCABULARIES, *COMPANIONS, GENERATION)
     files.copy_own_code(source.folder, folder / EXTRAS)
     carried.keep(source, folder / EXTRAS)
-    copy_generation_config(source.folder, folder / EXTRAS)
-    files.write_json(folder / EXTRAS / "config.json", plain_config(source.config))
+    files.write_json(folder / EXTRAS / "config.json", files.plain_config(source.config))
     (folder / TRACKER).write_text("release")
 
 

@@ -16,7 +16,7 @@ from mindspeed_adapter.data.tokenizer import (
     unwrapped,
 )
 from mindspeed_adapter.errors import AdapterError, require_version
-from mindspeed_adapter.hf.files import write_json
+from mindspeed_adapter.hf.files import copy, write_json
 from mindspeed_adapter.hf.source import locate
 from mindspeed_adapter.messages import logger
 
@@ -37,6 +37,7 @@ COMPANIONS = (
     "tokenization_*.py",
     "tokenizer_config.json",
 )
+GENERATION = "generation_config.json"
 PROBE = "The 12 quick foxes,  naïve 狐狸:\n\tdef f(x): return x"
 RECORD_VERSION = 1
 
@@ -53,18 +54,6 @@ class Found:
 
 def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in VOCABULARIES)
-
-
-def copy_tokenizer(source: Path, target: Path) -> None:
-    for path in {path for pattern in VOCABULARIES + COMPANIONS for path in source.glob(pattern)}:
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
-
-
-def copy_generation_config(source: Path, target: Path) -> None:
-    for path in source.glob("generation_config.json"):
-        shutil.copyfile(path, target / path.name)
 
 
 def record(args: Namespace, tokenizer: Any) -> None:
@@ -125,9 +114,9 @@ def find(arguments: dict[str, Any], homes: list[str], prefer_home: bool) -> Foun
 
 def write(found: Found, folder: Path) -> None:
     if found.home:
-        copy_generation_config(found.home, folder)
+        copy(found.home, folder, GENERATION)
     if found.path and found.path.is_dir():
-        copy_tokenizer(found.path, folder)
+        copy(found.path, folder, *VOCABULARIES, *COMPANIONS)
     elif not (found.path and _write_sentencepiece(found.path, folder)):
         logger.warning(
             "The export has no tokenizer that transformers loads. To add one, name a model that "

@@ -4,7 +4,7 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from mindspeed_adapter.data.disk import sync
+from mindspeed_adapter.data.disk import publish
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.hf.folders import is_within
 
@@ -31,18 +31,13 @@ def check(args: Namespace) -> None:
 def write(source: Path, folder: Path) -> None:
     """An earlier model there stays whole until the new one is."""
     _require_replaceable(folder)
-    new, old = (folder.with_name(f".{folder.name}.{kind}") for kind in ("partial", "replaced"))
+    staging = folder.with_name(f".{folder.name}.partial")
     try:
-        shutil.rmtree(new, ignore_errors=True)
-        shutil.copytree(source, new)
+        shutil.rmtree(staging, ignore_errors=True)
+        shutil.copytree(source, new := staging / folder.name)
         (new / MARK).touch()
-        for path in new.iterdir():
-            sync(path)
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        new.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
+        publish([new], folder.parent)
+        shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise AdapterError(f"--save-hf cannot be written: {error}.") from error
 
