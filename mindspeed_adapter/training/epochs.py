@@ -4,7 +4,7 @@ import math
 import os
 from argparse import Namespace
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,12 +23,35 @@ from mindspeed_adapter.training import instructions, text
 ENDLESS = 10**15
 
 
-def measure(args: Namespace) -> None:
-    """Set the lengths that the flags leave to the data, and `args.split_sizes`."""
+def measured_datasets(args: Namespace) -> Callable:
+    """Set the lengths that the flags leave to the data. Returns Megatron's dataset provider."""
     is_waiting = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if args.raw_data and is_waiting and os.environ.get("LOCAL_RANK", "0") != "0":
         launch.prepare(args, reports=False)  # Only under torchrun have the ranks met by now.
-    args.split_sizes = sizes = _sizes(args)
+    build: Callable = text.build_datasets
+    if text.is_tuning(args):
+        splits = instructions.read_splits(args)
+        build = partial(instructions.build_datasets, splits)
+        args.split_sizes = [len(dataset or ()) for dataset in splits]
+    else:
+        args.split_sizes = _text_sizes(args)
+    _set_lengths(args, args.split_sizes)
+
+    def provide(sizes: list, vp_stage: int | None = None) -> Any:
+        if not args.evaluates_whole:
+            return build(sizes, vp_stage)
+        # Each evaluation takes every sample once.
+        counts, period = args.split_sizes[1:], args.eval_iters * args.eval_global_batch_size
+        train, *others = build([sizes[0], *counts], vp_stage)
+        held_out = zip(others, counts, (Split.valid, Split.test), strict=True)
+        return train, *(_Padded(x, n, period, kind) if x and n else None for x, n, kind in held_out)
+
+    # Every rank calls it: Megatron's builder synchronises them, and each reads its instructions.
+    vars(provide)["is_distributed"] = True
+    return provide
+
+
+def _set_lengths(args: Namespace, sizes: list[int]) -> None:
     if args.num_train_epochs:
         if not sizes or not sizes[0]:
             raise AdapterError("--num-train-epochs needs local data of one sequence or more.")
@@ -42,10 +65,8 @@ def measure(args: Namespace) -> None:
         args.log_interval = min(max(args.train_iters // 100, 1), args.log_interval)
 
 
-def _sizes(args: Namespace) -> list[int]:
+def _text_sizes(args: Namespace) -> list[int]:
     """Each split's sequences. Empty if the data is not in local files."""
-    if text.is_tuning(args):
-        return [len(dataset or ()) for dataset in instructions.splits(args, [None] * 3)]
     blend, per_split = get_blend_and_blend_per_split(args)
     blends = per_split or [blend] * 3
     paths = {path for each in blends if each for path in each[0]}
@@ -62,24 +83,6 @@ def _sizes(args: Namespace) -> list[int]:
                 tokens = int(lengths[slice(*(round(x * len(dataset)) for x in share))].sum())
                 sizes[split] += max(tokens - 1, 0) // args.seq_length
     return sizes
-
-
-def evaluating_whole(build: Callable, args: Namespace) -> Callable:
-    """Each evaluation then takes every sample once."""
-    if not getattr(args, "evaluates_whole", False):
-        return build
-
-    @wraps(build)
-    def build_whole(sizes: list, **options: Any) -> list:
-        counts, period = args.split_sizes[1:], args.eval_iters * args.eval_global_batch_size
-        train, *others = build([sizes[0], *counts], **options)
-        held_out = zip(others, counts, (Split.valid, Split.test), strict=True)
-        return [
-            train,
-            *(_Padded(x, n, period, split) if x and n else None for x, n, split in held_out),
-        ]
-
-    return build_whole
 
 
 class _Padded(torch.utils.data.Dataset):

@@ -45,10 +45,9 @@ def main(**defaults: Any) -> None:
             with_defaults, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}
         )
         text.check_launcher_flags(args)
-        epochs.measure(args)
-        datasets = (instructions if text.is_tuning(args) else text).build_datasets
+        datasets = epochs.measured_datasets(args)
         with step_line.extended(args), dpo.with_reference(args):
-            train(args, epochs.evaluating_whole(datasets, args))
+            train(args, datasets)
 
 
 pretrain_mamba = partial(main, is_hybrid_model=True)

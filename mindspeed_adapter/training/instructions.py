@@ -1,5 +1,6 @@
 """Instruction tuning: its datasets, and batches of them on each rank."""
 
+import copy
 import functools
 import math
 from argparse import Namespace
@@ -32,9 +33,12 @@ MOST_REPEATS = 100
 _read_ahead: dict[int | None, deque] = defaultdict(deque)  # By virtual stage.
 
 
-def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list[Sequences | None]:
-    """Every rank reads its own batches, so none has to be told their length."""
-    datasets = splits(get_args(), sizes)
+def build_datasets(splits: list, sizes: list[int | None], vp_stage: int | None) -> list:
+    """The `splits`, of `sizes` sequences. Every rank reads its own batches, of any length."""
+    datasets = list(map(copy.copy, splits))
+    for dataset, size in zip(datasets, sizes, strict=True):
+        if dataset is not None and size:
+            dataset.size = size
     for dataset in (x for x in datasets if x is not None and not vp_stage):
         samples = dataset.samples
         counts = f"{sum(map(len, dataset.rows)):,} samples in {len(dataset.rows):,} sequences"
@@ -44,11 +48,12 @@ def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> list
     return datasets
 
 
-def splits(args: Namespace, sizes: list[int | None]) -> list[Sequences | None]:
+def read_splits(args: Namespace) -> list[Sequences | None]:
+    """One round of each split's samples."""
     datasets: list[Sequences | None] = []
     read = functools.cache(partial(Samples, length=args.seq_length, is_paired=args.stage == "dpo"))
     shares = convert_split_vector_to_split_matrix(parse_and_normalize_split(args.split or "1,0,0"))
-    for split, size, share in zip(Split, sizes, shares, strict=True):
+    for split, share in zip(Split, shares, strict=True):
         paths, weights = weighted(args.data_path or getattr(args, f"{split.name}_data_path"))
         parts = []
         if paths:
@@ -69,7 +74,7 @@ def splits(args: Namespace, sizes: list[int | None]) -> list[Sequences | None]:
         seed = None if args.no_shuffle or split is not Split.train else args.seed
         resets = args.reset_position_ids or args.dataloader_inter_document_masking
         indices = numpy.concatenate(parts)
-        datasets.append(Sequences(samples, indices, split, size, seed, args.pack, resets))
+        datasets.append(Sequences(samples, indices, split, None, seed, args.pack, resets))
     return datasets
 
 
@@ -84,9 +89,6 @@ def _in_proportion(parts: list, weights: list[float], seed: int) -> list:
     draw = numpy.random.RandomState(seed).permutation
     counts = (round(scale * weight) for weight in weights)
     return [numpy.resize(draw(x), count) for x, count in zip(parts, counts, strict=True)]
-
-
-vars(build_datasets)["is_distributed"] = True
 
 
 def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[str, Any]:

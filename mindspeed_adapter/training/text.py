@@ -53,7 +53,7 @@ def check_launcher_flags(args: Namespace) -> None:
     raise_problems(problems)
 
 
-def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> Any:
+def build_datasets(sizes: list[int | None], vp_stage: int | None) -> Any:
     """The training, validation and test datasets, with at least `sizes` samples."""
     args = get_args()
     names = [field.name for field in dataclasses.fields(GPTDatasetConfig) if field.init]
@@ -73,10 +73,6 @@ def build_datasets(sizes: list[int | None], vp_stage: int | None = None) -> Any:
         )
     kind = MockGPTDataset if args.mock_data else GPTDataset
     return BlendedMegatronDatasetBuilder(kind, sizes, partial(_reads, vp_stage), config).build()
-
-
-# Every rank calls it, because the builder synchronises them.
-vars(build_datasets)["is_distributed"] = True
 
 
 def _needs_data(vp_stage: int | None) -> bool:
