@@ -28,9 +28,8 @@ class ShardWriter(dcp.FileSystemWriter):
     """torch plans the save. The shards, and then their index, are written after it returns."""
 
     def __init__(self, folder: str, in_background: bool) -> None:
-        super().__init__(
-            folder, sync_files=False, per_thread_copy_ahead=0
-        )  # `StagingDirectory` flushes.
+        # `StagingDirectory` flushes.
+        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
         self.in_background = in_background
         self.error: BaseException | None = None
         self.results: list = []

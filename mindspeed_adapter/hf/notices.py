@@ -8,7 +8,7 @@ from mindspeed_adapter.hf.source import Source
 
 
 def notices(source: Source, args: Namespace) -> Iterator[str]:
-    """`source` has been opened for a model of `settings`."""
+    """`source` has been opened for a model of `args`."""
     if code := own_code(source.config):
         theirs = source.family.architecture
         like = f" The model computes as transformers' {theirs} does."

@@ -70,6 +70,7 @@ class Source:
             self.family, self.options = read_config(self.config)
         except AdapterError as error:
             raise AdapterError(f"{path}: {error}") from error
+        self.config_dtype = self.config.get("dtype") or self.config.get("torch_dtype")
         self.block = quantized.block_size(self.config)
         self.quantized: dict[str, quantized.Quantized] = {}
         self.prediction_layers = 0
@@ -102,7 +103,7 @@ class Source:
                 locate(self.name, ["pytorch_model*.bin"], self.folder.name)
 
     def open(self, args: Namespace) -> list[WeightMapping]:
-        """Check the tensors against the table, and return the weights of a model of `settings`.
+        """Check the tensors against the table, and return the weights of a model of `args`.
 
         That model may have fewer layers, and a larger vocabulary. Only headers are read.
         """
@@ -114,10 +115,8 @@ class Source:
         whole = stacked.as_stored(self.family.weights(describe(self.options)), modules)
         known = {name for w in (*whole, *weights) for name in (*w.stored, *w.copies, w.tied_to)}
         self.copies = {name for weight in whole for name in weight.copies}
-        firsts = (weight for weight in whole if weight.name.endswith(".enorm.weight"))
-        self.prediction_layers = sum(
-            weight.stored.keys() <= self.shapes.keys() for weight in firsts
-        )
+        firsts = (weight.stored.keys() for weight in whole if weight.name.endswith(".enorm.weight"))
+        self.prediction_layers = sum(names <= self.shapes.keys() for names in firsts)
         problems = []
         for weight in weights:
             for name, shape in weight.stored.items():
@@ -158,7 +157,7 @@ class Source:
         """What checkpoints remember of the source, so that an export can resemble it."""
         dtypes = self.dtypes
         usual = Counter(dtypes.values()).most_common(1)
-        dtype = usual[0][0] if usual else self.config.get("dtype", self.config.get("torch_dtype"))
+        dtype = usual[0][0] if usual else self.config_dtype
         return {
             "version": ORIGIN_VERSION,
             "name": str(self.folder) if Path(self.name).is_dir() else self.name,
@@ -222,10 +221,7 @@ class Source:
             for stored in (each.values, each.scales):
                 self.shapes.pop(stored, None)
                 self.dtypes.pop(stored, None)
-            self.shapes[name] = each.shape
-            self.dtypes[name] = (
-                self.config.get("dtype") or self.config.get("torch_dtype") or "bfloat16"
-            )
+            self.shapes[name], self.dtypes[name] = each.shape, self.config_dtype or "bfloat16"
         report(problems)
 
 

@@ -21,6 +21,7 @@ from mindspeed_adapter.layers.te.grouped import TEGroupedLinear
 from mindspeed_adapter.layers.te.linear import Linear
 
 LINEARS = (ColumnParallelLinear, RowParallelLinear, Linear)
+PARTITION = ("tensor_model_parallel", "partition_dim", "partition_stride", "partition_sizes")
 BY_ROW = ("lora_B", "weight", "bias")
 
 
@@ -48,12 +49,7 @@ def adapt(
         # `allreduce` tells an expert's parameters from the others.
         marks = ["allreduce"] + ["sequence_parallel"] * (sharded is None)
         if name == sharded:
-            marks += [
-                "tensor_model_parallel",
-                "partition_dim",
-                "partition_stride",
-                "partition_sizes",
-            ]
+            marks += PARTITION
         vars(parameter).update({mark: vars(weight)[mark] for mark in marks if mark in vars(weight)})
         linear.register_parameter(name + suffix, parameter)
     linear.lora_sharded, linear.lora_partition_sizes = sharded, partition_sizes

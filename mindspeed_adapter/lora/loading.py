@@ -158,10 +158,7 @@ def _inspect(args: Namespace, root: str | None, is_required: bool = False) -> St
         else:
             state = read_common_state(found.folder)
             keys = list(read_index(found.folder).state_dict_metadata)
-    has_base, has_adapters = zip(
-        *gather((EMBEDDING in keys, any(map(is_adapter, keys)))), strict=True
-    )
+    holds = gather((EMBEDDING in keys, any(map(is_adapter, keys))))
+    has_base, has_adapters = map(any, zip(*holds, strict=True))
     folder = str(found.folder.absolute())
-    return Stored(
-        str(root), folder, any(has_base), any(has_adapters), is_release, state.get("args")
-    )
+    return Stored(str(root), folder, has_base, has_adapters, is_release, state.get("args"))

@@ -32,10 +32,8 @@ class Engine:
         self.folder, self.key = folder, secrets.token_hex()
         self.args, self.nodes = args, nodes if args.rollout_engine == "sglang" else nodes[:1]
         self.version, self.is_running, self.last_reply = 0, False, 0.0
-        self.slots, self.starting = (
-            asyncio.Semaphore(args.sglang_server_concurrency),
-            asyncio.Lock(),
-        )
+        self.slots = asyncio.Semaphore(args.sglang_server_concurrency)
+        self.starting = asyncio.Lock()
 
     async def serve(self, version: int) -> None:
         """Load what the receivers hold, which is `version`."""

@@ -37,11 +37,8 @@ class Report:
             raise AdapterError(f"--use-{name} fails: {error}. {remedy}, or remove it.") from error
 
     def figures(self, kind: str, done: int, figures: dict[str, float]) -> None:
-        _print(
-            kind,
-            done,
-            {k: x if isinstance(x, int) else float(f"{x:.6g}") for k, x in figures.items()},
-        )
+        rounded = {k: x if isinstance(x, int) else float(f"{x:.6g}") for k, x in figures.items()}
+        _print(kind, done, rounded)
         named = {f"{kind.replace(' ', '/')}/{name}": x for name, x in figures.items()}
         if self.writer:
             for name, value in named.items():
@@ -63,11 +60,10 @@ class Report:
             number = max(done - 1, 0)
             path = Path(template.format(rollout_id=f"eval_{number}" if is_held_out else number))
             samples = [sample.to_dict() for group in groups for sample in group]
+            record = {"version": SAMPLES_VERSION, "rollout_id": number, "samples": samples}
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_file(path) as file:
-                torch.save(
-                    {"version": SAMPLES_VERSION, "rollout_id": number, "samples": samples}, file
-                )
+                torch.save(record, file)
 
 
 def _print(kind: str, done: int, values: dict[str, Any]) -> None:
@@ -88,6 +84,7 @@ def _wandb(args: Namespace) -> Any:
     group = args.wandb_group
     if group and not args.disable_wandb_random_suffix:
         group += f"_{secrets.token_hex(3)}"
+    server = {"base_url": args.wandb_host} if args.wandb_host else {}
     run = wandb.init(
         entity=args.wandb_team,
         project=args.rollout_wandb_project,
@@ -96,9 +93,7 @@ def _wandb(args: Namespace) -> Any:
         dir=args.wandb_dir,
         mode=args.wandb_mode,
         config=vars(plain(args)),
-        settings=wandb.Settings(
-            quiet=True, **{"base_url": args.wandb_host} if args.wandb_host else {}
-        ),
+        settings=wandb.Settings(quiet=True, **server),
     )
     run.define_metric("*", step_metric="rollouts")
     return run

@@ -84,28 +84,24 @@ async def post(url: str, payload: Any, max_retries: int = 10, headers: Any = Non
         body["input_ids"] = encode(context.tokenizer, body.pop("text"))
     prompt = body["input_ids"] = list(body["input_ids"])
     params = body["sampling_params"] = dict(body.get("sampling_params") or {})
-    left, asked = (
-        room(context.engine.context_length, len(prompt)),
-        params.get("max_new_tokens", 128),
-    )
+    left = room(context.engine.context_length, len(prompt))
+    asked = params.get("max_new_tokens", 128)
     params["max_new_tokens"] = left if asked is None else min(asked, left)
     if left <= 0 or params["max_new_tokens"] < 0:  # With 0, a request scores its prompt.
         info = {"finish_reason": {"type": "length"}, "output_token_logprobs": []}
         return {"text": "", "output_ids": [], "meta_info": info}
     if context.seeds:
         params.setdefault("sampling_seed", context.seeds.getrandbits(31))
-    for name, usual in (
-        (SHAPING | dict.fromkeys(CONSTRAINTS)).items() if context.is_trained and asked != 0 else ()
-    ):
+    is_trained = context.is_trained and asked != 0
+    for name, usual in (SHAPING | dict.fromkeys(CONSTRAINTS)).items() if is_trained else ():
         if params.get(name, usual) != context.sampling_params.get(name, usual):
             log_once(
                 f"a request has {name} {params.get(name, usual)}, which the trainer does not "
                 "follow. Mask its tokens, or pass `sampling_params` on as they came."
             )
-    is_routed = context.is_trained and asked != 0 and context.args.use_rollout_routing_replay
-    reply = await context.engine.generate(
-        body | {"return_routed_experts": True} if is_routed else body
-    )
+    if is_routed := is_trained and context.args.use_rollout_routing_replay:
+        body["return_routed_experts"] = True
+    reply = await context.engine.generate(body)
     if is_routed:
         tokens = prompt + reply["output_ids"]
         context.routed = tokens, _experts(context.args, reply["meta_info"], len(tokens) - 1)

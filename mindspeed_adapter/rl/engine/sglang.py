@@ -103,10 +103,9 @@ def command_line(args: Namespace, release: str, platform: str) -> list[str]:
     options["tp-size"] = [str(tensor_parallel_size(args))]
     if Version(release).major:
         options = {RENAMED.get(name, name): values for name, values in options.items()}
-        for name in (
-            x for x in options if x.endswith("attention-backend") and options[x] == ["nsa"]
-        ):
-            options[name] = ["dsa"]
+        for name, values in options.items():
+            if name.endswith("attention-backend") and values == ["nsa"]:
+                options[name] = ["dsa"]
         for name in sorted(REMOVED.keys() & options.keys()):
             del options[name]
             options = REMOVED[name] | options
