@@ -26,6 +26,16 @@ def _real(name: str, note: str, default: float | None = None, least: float = 0) 
     _number(name, note, default, least, float)
 
 
+def _text(name: str, note: str) -> None:
+    feature.flag(name, note, type=str)
+
+
+def _offload(role: str, what: str) -> None:
+    name, unset = f"offload-{role}", {"dest": f"offload_{role}", "default": None}
+    feature.toggle(f"--{name}", f"{what} for the other's turn. `--colocate` implies it.", **unset)
+    feature.flag(f"--no-{name}", f"Turns `--{name}` off.", action="store_false", **unset)
+
+
 def _choice(name: str, note: str, *choices: str) -> None:
     feature.flag(name, note, choices=choices, default=choices[0])
 
@@ -37,68 +47,50 @@ feature.toggle(
     "--colocate", "Engines share the trainers' devices, and each frees its memory in turn."
 )
 feature.toggle("--offload", "Both of the next two.")
-for _role, _what in (
-    ("train", "Trainers wait on the host"),
-    ("rollout", "Engines free their memory"),
-):
-    _flag = f"offload-{_role}"
-    feature.toggle(
-        f"--{_flag}", f"{_what} for the other's turn. `--colocate` implies it.", default=None
-    )
-    feature.flag(
-        f"--no-{_flag}",
-        f"Turns `--{_flag}` off.",
-        dest=f"offload_{_role}",
-        action="store_false",
-        default=None,
-    )
+_offload("train", "Trainers wait on the host")
+_offload("rollout", "Engines free their memory")
 _number("--rollout-num-gpus-per-engine", "An engine's devices: its TP size times its PP size.", 1)
 _number("--num-gpus-per-node", "A larger engine spans several nodes.", 8)
-feature.flag("--actor-node-label", "`KEY=VALUE`. Only Ray nodes with this label train.", type=str)
-feature.flag("--rollout-node-label", "The same, for the nodes that generate.", type=str)
+_text("--actor-node-label", "`KEY=VALUE`. Only Ray nodes with this label train.")
+_text("--rollout-node-label", "The same, for the nodes that generate.")
 feature.flag(
     "--rollout-engine",
     "By default `sglang`, but `embedded` on the CPU without `--sglang-python`.",
     choices=("sglang", "embedded"),
 )
-feature.flag("--sglang-python", "The Python that has SGLang. By default, the trainers'.", type=str)
+_text("--sglang-python", "The Python that has SGLang. By default, the trainers'.")
 _number("--sglang-server-concurrency", "The most requests at one engine.", 512)
 feature.toggle("--use-fault-tolerance", "Engines are always restarted.", status="no-effect")
 feature.flag("--model-name", "The model's config.json says.", status="no-effect", type=str)
 _real("--rollout-timeout", "Seconds that an engine may take to start, load or next reply.", 3600, 1)
-feature.flag("--hf-checkpoint", "The tokenizer, and the engines' first weights.", type=str)
-feature.flag(
+_text("--hf-checkpoint", "The tokenizer, and the engines' first weights.")
+_text(
     "--ref-load",
     "A Megatron checkpoint: the reference model, and the first weights if `--load` holds none. "
     "By default, `--hf-checkpoint`.",
-    type=str,
 )
 feature.toggle("--fp32", "Train in fp32. Otherwise RL is in bf16, or `--fp16`.")
 
-feature.flag("--prompt-data", "The prompts, in any format that `preprocess` reads.", type=str)
+_text("--prompt-data", "The prompts, in any format that `preprocess` reads.")
 feature.flag("--input-key", "The column of text or messages.", default="input")
-feature.flag("--label-key", "The column of answers.", type=str)
+_text("--label-key", "The column of answers.")
 feature.toggle("--apply-chat-template", "Render each prompt as a conversation that awaits a reply.")
 feature.flag("--apply-chat-template-kwargs", "A JSON object of its variables.", type=json.loads)
-feature.flag("--tool-key", "The column of tools for it. By default, `tools`.", type=str)
+_text("--tool-key", "The column of tools for it. By default, `tools`.")
 feature.flag("--metadata-key", "The column that becomes `sample.metadata`.", default="metadata")
 _number("--rollout-max-prompt-len", "Longer prompts are left out.")
 feature.toggle("--rollout-shuffle", "Shuffle the prompts in each epoch.")
 _number("--rollout-seed", "Seeds that shuffle, and sampling where it is deterministic.", 42, 0)
-feature.flag("--rm-type", f"The reward: {', '.join(flags.REWARDS)}.", type=str)
-feature.flag("--rm-url", "The server of `remote_rm`.", type=str)
-feature.flag("--custom-rm-path", "`module.function`, which scores in its place.", type=str)
+_text("--rm-type", f"The reward: {', '.join(flags.REWARDS)}.")
+_text("--rm-url", "The server of `remote_rm`.")
+_text("--custom-rm-path", "`module.function`, which scores in its place.")
 feature.toggle("--group-rm", "That function scores a prompt's samples together.")
-feature.flag("--reward-key", "The entry to train on, where a reward is a dict.", type=str)
+_text("--reward-key", "The entry to train on, where a reward is a dict.")
 _real(
     "--rm-timeout", "Seconds after which a response scores 0. For a plain function, 10.", None, 0.1
 )
-feature.flag(
-    "--custom-generate-function-path", "`module.function`, which makes a response.", type=str
-)
-feature.flag(
-    "--dynamic-sampling-filter-path", "`module.function`, which may drop a group.", type=str
-)
+_text("--custom-generate-function-path", "`module.function`, which makes a response.")
+_text("--dynamic-sampling-filter-path", "`module.function`, which may drop a group.")
 _number(
     "--over-sampling-batch-size", "Prompts started at once. The first to finish are trained on."
 )
@@ -123,26 +115,24 @@ _real("--eval-top-p", "By default, the rollout's.", None, 1e-6)
 _number("--eval-top-k", "By default, the rollout's.", None, -1)
 _real("--eval-temperature", "By default, the rollout's.")
 _number("--eval-max-prompt-len", "Longer prompts are left out.")
-feature.flag("--eval-reward-key", "By default, `--reward-key`.", type=str)
+_text("--eval-reward-key", "By default, `--reward-key`.")
 feature.toggle("--skip-eval-before-train", "Do not evaluate the first weights.")
 
-feature.flag(
-    "--save-hf", "Also save as Hugging Face folders. It may hold `{rollout_id}`.", type=str
-)
-feature.flag("--save-debug-rollout-data", "Keep the samples in this file, likewise.", type=str)
+_text("--save-hf", "Also save as Hugging Face folders. It may hold `{rollout_id}`.")
+_text("--save-debug-rollout-data", "Keep the samples in this file, likewise.")
 feature.toggle(
     "--use-tensorboard", "Log to `tensorboard_log/PROJECT/EXPERIMENT`, or `TENSORBOARD_DIR`."
 )
-feature.flag("--tb-project-name", "That project.", type=str)
-feature.flag("--tb-experiment-name", "That experiment. By default, the time.", type=str)
+_text("--tb-project-name", "That project.")
+_text("--tb-experiment-name", "That experiment. By default, the time.")
 feature.toggle("--use-wandb", "Log to `--wandb-project` at Weights & Biases.")
-feature.flag("--wandb-group", "The run's group and name, with a random suffix.", type=str)
+_text("--wandb-group", "The run's group and name, with a random suffix.")
 feature.toggle("--disable-wandb-random-suffix", "Without that suffix.")
-feature.flag("--wandb-team", "Its entity.", type=str)
-feature.flag("--wandb-host", "Its server.", type=str)
-feature.flag("--wandb-key", "Its key. `WANDB_API_KEY` shows in no list of processes.", type=str)
+_text("--wandb-team", "Its entity.")
+_text("--wandb-host", "Its server.")
+_text("--wandb-key", "Its key. `WANDB_API_KEY` shows in no list of processes.")
 feature.flag("--wandb-mode", "Whether it uploads.", choices=("online", "offline", "disabled"))
-feature.flag("--wandb-dir", "Where it keeps its files.", type=str)
+_text("--wandb-dir", "Where it keeps its files.")
 
 _choice("--advantage-estimator", "A ratio for each token, or for each response.", "grpo", "gspo")
 _real("--eps-clip", "How far below 1 the ratio is clipped.", 0.2)
@@ -165,12 +155,11 @@ feature.toggle("--balance-data", "Give data-parallel ranks similar token counts.
 _choice("--update-weight-mode", "Send all weights, or those that changed.", "full", "delta")
 _choice("--update-weight-transport", "By broadcast, or through a folder.", "nccl", "disk")
 _choice("--update-weight-encoding", "How changes are written.", "indices", "deltas", "deltas_zstd")
-feature.flag("--update-weight-delta-dir", "That folder, which all hosts share.", type=str)
+_text("--update-weight-delta-dir", "That folder, which all hosts share.")
 feature.toggle("--update-weight-delta-keep-files", "Leave each update there.")
-feature.flag(
+_text(
     "--update-weight-local-dir",
     "Where each engine host keeps its copy of the checkpoint. By default, the temporary folder.",
-    type=str,
 )
 _number("--update-weight-buffer-size", "The most bytes in one part of an update.", BUFFER, 1024)
 _number(
