@@ -42,11 +42,15 @@ def is_resume(args: Namespace, saved: Arguments) -> bool:
     return bool(saved.get("consumed_train_samples")) and not (is_changed or is_base)
 
 
+def are_nodes_apart(args: Namespace) -> bool:
+    """Whether several nodes each have their own disk. It can be asked before the ranks meet."""
+    return args.no_shared_storage and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+
+
 def find_resumed(args: Namespace) -> Arguments:
     """The arguments of the run that a launch continues, if that can be told before ranks meet."""
     # Nodes with their own disks might find different things, and build different models.
-    is_apart = args.no_shared_storage and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-    if not args.load or is_apart or args.enable_hf2mg_convert:
+    if not args.load or are_nodes_apart(args) or args.enable_hf2mg_convert:
         return {}
     if args.hf_model and is_same(args.load, args.save):  # It applies to the first launch only.
         args = Namespace(**vars(args) | {"finetune": False})

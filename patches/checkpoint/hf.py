@@ -1,6 +1,5 @@
 """Starting from a Hugging Face model."""
 
-import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -45,6 +44,8 @@ def _has_model(args: Namespace) -> bool:
 
 @feature.check
 def check_flags(args: Namespace) -> Iterator[str]:
+    from mindspeed_adapter.checkpoints.saved_model import are_nodes_apart
+
     if args.hf_model == "":
         yield "--hf-model is empty. Name a folder or a Hub id."
     if args.hf_model and args.load_main_params_from_ckpt:
@@ -55,8 +56,7 @@ def check_flags(args: Namespace) -> Iterator[str]:
     for dest in ("only_convert_last_checkpoint", "hf_save_dir", "hf_cfg_dir"):
         if getattr(args, dest) and not args.enable_mg2hf_convert:
             yield f"{flag_of(dest)} would have no effect. Add --enable-mg2hf-convert."
-    is_apart = args.no_shared_storage and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-    if args.enable_mg2hf_convert and (is_apart or args.enable_msc or not args.save):
+    if args.enable_mg2hf_convert and (are_nodes_apart(args) or args.enable_msc or not args.save):
         yield "--enable-mg2hf-convert needs a --save folder that all nodes share."
     for dest in ("mg_save_dir", *["model_type_hf"] * (not args.enable_mg2hf_convert)):
         if getattr(args, dest) and not args.hf_model:
