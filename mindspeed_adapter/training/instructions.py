@@ -37,14 +37,15 @@ def build_datasets(splits: list, sizes: list[int | None], vp_stage: int | None) 
     """The `splits`, of `sizes` sequences. Every rank reads its own batches, of any length."""
     datasets = list(map(copy.copy, splits))
     for dataset, size in zip(datasets, sizes, strict=True):
-        if dataset is not None and size:
-            dataset.size = size
-    for dataset in (x for x in datasets if x is not None and not vp_stage):
+        if dataset is None:
+            continue
+        dataset.size = size or dataset.size
         samples = dataset.samples
         counts = f"{sum(map(len, dataset.rows)):,} samples in {len(dataset.rows):,} sequences"
         if cut := samples.truncated + samples.dropped:
             counts += f". Its files have {cut:,} too long, of which {samples.dropped:,} are dropped"
-        log_rank_0(f"the {dataset.split.name} split has {counts}.")
+        if not vp_stage:
+            log_rank_0(f"the {dataset.split.name} split has {counts}.")
     return datasets
 
 
