@@ -133,6 +133,11 @@ def _named(args: Namespace) -> dict[str, Any]:
     if Path(args.ref_model).is_dir() and not Path(args.ref_model, "config.json").exists():
         return _record(True, load=args.ref_model, ckpt_step=args.refer_model_iter)
     with raise_on_all_ranks():
+        if args.refer_model_iter:
+            raise AdapterError(
+                f"--ref-model {args.ref_model} is read as a Hugging Face model, which has no "
+                "iterations. Remove --refer-model-iter."
+            )
         source, origin = Source(args.ref_model), getattr(args, "hf_origin", None)
         if origin and read_config(origin["config"])[1] != source.options:
             raise AdapterError(f"--ref-model {args.ref_model} has another config than the model.")

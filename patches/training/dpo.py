@@ -54,6 +54,8 @@ def check_flags(args: Namespace) -> Iterator[str]:
         yield "--dpo-beta must be above 0, and --dpo-label-smoothing from 0 to below 0.5."
     if not (0 <= args.pref_ftx < math.inf and math.isfinite(args.simpo_gamma)):
         yield "--pref-ftx must be 0 or more, and --simpo-gamma a number."
+    if args.refer_model_iter is not None and args.refer_model_iter < 1:
+        yield "--refer-model-iter must be at least 1. For the last iteration, remove it."
     if args.non_persistent_ckpt_type and kind != "simpo":
         yield "A resume finds DPO's reference by --save. Remove --non-persistent-ckpt-type."
     if args.mtp_num_layers:

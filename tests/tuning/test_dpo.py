@@ -159,6 +159,24 @@ def test_a_reference_that_has_changed_is_refused_and_can_be_named(model, flags, 
     assert losses(tune(1, flags, "--ref-model", other))[1] != pytest.approx(whole[1], abs=1e-3)
 
 
+def test_the_reference_is_the_named_iteration(model, flags, tmp_path):
+    saved = tmp_path / "ckpt"
+    tune(1, flags, "--save-interval 2 --save", saved)
+    start = words(flags, "--num-train-epochs 1 --finetune --ckpt-step 2 --load", saved)
+    # The loss is log 2 where the reference is the policy, which the last iteration is not.
+    same = losses(tune(1, start, "--refer-model-iter 2 --ref-model", saved))
+    last = losses(tune(1, start, "--ref-model", saved))
+    assert same[1] == pytest.approx(numpy.log(2)) and last[1] > same[1] + 1e-3
+
+
+@pytest.mark.parametrize(
+    ("iteration", "message"), [(2, "no iterations. Remove --refer"), (0, "must be at least 1")]
+)
+def test_an_iteration_that_would_be_ignored_is_refused(model, flags, iteration, message):
+    with pytest.raises(RankFailed, match=message):
+        tune(1, flags, f"--refer-model-iter {iteration} --ref-model", model)
+
+
 def test_tuned_adapters_are_the_reference_of_their_run(model, flags, alpaca, tmp_path):
     base, tuned, saved = (tmp_path / x for x in "abc")
     assert command("import-hf", model, base) == 0
