@@ -73,6 +73,13 @@ def test_it_exports_both_ways_and_the_same_command_resumes(model, tmp_path, layo
     assert_identical(tensors(tmp_path / "again"), tensors(tmp_path / "first"))
 
 
+def test_frozen_weights_are_saved_only_if_asked_for(model, tmp_path):
+    for name, more in (("default", ""), ("whole", "--no-lora-ckpt-filter")):
+        our_losses(1, "--hf-model", model, LORA, DENSE, more, saving(tmp_path / name))
+        keys = read_index(tmp_path / name / "iter_0000003").state_dict_metadata
+        assert ("embedding.word_embeddings.weight" in keys) == bool(more)
+
+
 def test_adapters_load_over_a_checkpoint_under_another_layout(model, tmp_path):
     assert command("import-hf", model, tmp_path / "base") == 0
     flags = words("--load", tmp_path / "base", "--use-checkpoint-args", LORA, DENSE)
