@@ -134,7 +134,7 @@ def needs(args: Namespace) -> Iterator[str]:
 
 def conflicts(a: Namespace) -> list[tuple[Any, str]]:
     """Flags that need or exclude each other."""
-    is_disk = a.update_weight_transport == "disk"
+    is_disk, names = a.update_weight_transport == "disk", (a.eval_prompt_data or [])[::2]
     return [
         (a.lr is None, "There is no learning rate. Pass --lr."),
         (not (a.rm_type or a.custom_rm_path), "RL needs --rm-type or --custom-rm-path."),
@@ -164,6 +164,7 @@ def conflicts(a: Namespace) -> list[tuple[Any, str]]:
         (a.tis_clip_low > a.tis_clip, "--tis-clip-low is above --tis-clip. Exchange them."),
         (max(a.rollout_top_p, a.eval_top_p or 0) > 1, "A top-p must be at most 1."),
         (len(a.eval_prompt_data or ()) % 2, "--eval-prompt-data takes pairs: a name, then a file."),
+        (len(set(names)) < len(names), "--eval-prompt-data has one name twice. Rename a set."),
         (
             a.use_dynamic_batch_size != (a.max_tokens_per_gpu is not None),
             "--use-dynamic-batch-size and --max-tokens-per-gpu need each other.",

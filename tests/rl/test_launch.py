@@ -155,6 +155,7 @@ def test_bad_flags_are_refused_before_ray_starts(model):
         "--tokenizer-type NullTokenizer": "--hf-checkpoint's tokenizer",
         "--sglang-port 1": "Ray's placement",
         "--eval-prompt-data one": "takes pairs",
+        "--eval-prompt-data one a.jsonl one b.jsonl": "one name twice",
         "--eval-prompt-data one absent.jsonl": "no file found at absent.jsonl",
         "--rollout-max-response-len 60": "do not fit",
         "--custom-rm-path absent.score": "must name a function",
