@@ -198,6 +198,14 @@ def test_mindspeeds_conversion_and_inference_scripts(model, tuned, tmp_path):
     assert log.count(f"greedy: {greedy(model, 'Go')}") == 1 and greedy(model, "Hi") in log
 
 
+def test_an_added_eos_token_ends_a_reply(model):
+    ends = {x: n for x, n in AutoTokenizer.from_pretrained(model).vocab.items() if x.isalpha()}
+    wanted = greedy(model, "Go", is_chat=False, eos_token_id=list(ends.values()))
+    assert wanted != greedy(model, "Go", is_chat=False)
+    flags = GREEDY, "--load", model, "--task greedy --prompt Go --add-eos-token", *ends
+    assert f"greedy: {wanted}\n" in run_ranks(1, script, "inference", *flags).log
+
+
 @pytest.mark.ci
 def test_mindspeeds_evaluation_script(model, exam):
     flags = LAUNCH, "--load", model, "--task mmlu --task-data-path", exam / "test"

@@ -79,8 +79,9 @@ def test_auxiliary_losses_are_those_of_the_real_tokens(lengths, more, by_token):
     torch.manual_seed(0)
     logits = torch.randn(max(lengths) + more, len(lengths), 4)
     real, found = torch.arange(len(logits))[:, None] < torch.tensor(lengths), {}
+    by_group = dict.fromkeys(router_statistics.GROUP_LOSSES.values(), 0.0)
     router = SimpleNamespace(
-        config=SimpleNamespace(moe_z_loss_coeff=1.0),
+        config=SimpleNamespace(moe_z_loss_coeff=1.0, **by_group),
         **{"training": True, "topk": 2, "tp_cp_group": None, "calculate_per_token_loss": by_token},
         get_aux_loss_coeff=lambda kind: 1.0,
         attach_and_log_load_balancing_loss=lambda x, w, loss, name, _: found.update(

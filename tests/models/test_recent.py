@@ -296,6 +296,7 @@ def refusals(cases):
         ("glm_moe_dsa", "--attention-dropout 0.1", "needs --attention-dropout 0"),
         ("glm_moe_dsa", "--dsa-indexer-k-norm-fp32", "does not follow --dsa-indexer-k-norm-fp32"),
         ("deepseek_v4", "--hc-eps 0", "a positive --hc-eps"),
+        ("deepseek_v4", "--mtp-spec mine layer_spec", "Remove --mtp-spec"),
         ("qwen3_next", "--o-groups 2", "--o-groups would have no effect"),
     ],
 )

@@ -17,8 +17,9 @@ def test_fp32_through_the_npu_lane():
 
 def forget_earlier_micro_batches():
     @wrap("mindspeed_adapter.ops.linear:add_product", reason="A deliberate fault.")
-    def overwrite(original, total, *args):
-        original(total.zero_() if len(args) == 4 else total, *args)  # Only experts pass `ends`.
+    def overwrite(original, total, *args, **kwargs):
+        is_expert = len(args) > 3  # Only experts pass `ends`.
+        original(total.zero_() if is_expert else total, *args, **kwargs)
 
 
 def test_a_wrong_accumulation_is_seen():

@@ -28,5 +28,7 @@ for name in (
 # With its 100,000 documents, `--mock-data` would take longer than the rest of a launch.
 importlib.import_module("megatron.core.datasets.gpt_dataset").MockGPTLowLevelDataset.size = 1000
 importlib.import_module("tests.support.edits").watch()
+# A test may name families of its own in the environment, after the server has started.
+importlib.import_module("mindspeed_adapter.models.family").families.cache_clear()
 # Otherwise each rank's first collection walks, and so copies, every page that it inherited.
 gc.freeze()
