@@ -31,7 +31,15 @@ def route_real_tokens(
     group, config = router.tp_cp_group, router.config
     # DeepSeek-V2's losses count the experts that were chosen, and Megatron's the best of all.
     counts_choice = config.moe_router_group_score_topk == 1 or _coefficients(config)
+    drop, undropped = upstream.apply_router_token_dropping, []
+
+    def note_and_drop(probs: Tensor, chosen: Tensor, **options: Any) -> tuple:
+        """A loss that counted only what a capacity keeps would not see an expert's overload."""
+        undropped.append(chosen)
+        return drop(probs, chosen, **options)
+
     with ExitStack() as stack:
+        stack.enter_context(swapped(upstream, apply_router_token_dropping=note_and_drop))
         if padding is not None:
             stack.enter_context(
                 swapped(
@@ -49,19 +57,17 @@ def route_real_tokens(
             group = router.cp_group
         if padding is not None or group.size() > 1:
             whole = _Whole(group, padding)
-            stack.enter_context(
-                swapped(upstream, sinkhorn=partial(whole.sinkhorn, upstream.sinkhorn))
-            )
+            stack.enter_context(swapped(upstream, sinkhorn=partial(whole.apply, upstream.sinkhorn)))
             if not config.moe_pad_expert_input_to_capacity:
-                drop = partial(whole.drop, upstream.apply_router_token_dropping)
-                stack.enter_context(swapped(upstream, apply_router_token_dropping=drop))
+                drop = partial(whole.drop, drop)
         probs, chosen = routing()
     if counts_choice and router.training and torch.is_grad_enabled():
         real = chosen.new_ones(logits.shape[:2]) if padding is None else ~padding
         scores = upstream.compute_routing_scores_for_aux_loss(
             logits.flatten(0, 1), router.topk, router.score_function, padding_mask=~real.flatten()
         )[1]
-        probs = _balancing_losses(router, real, probs, scores, chosen & real.reshape(-1, 1))
+        counted = (undropped[0] if undropped else chosen) & real.reshape(-1, 1)
+        probs = _balancing_losses(router, real, probs, scores, counted)
     return probs, chosen
 
 
@@ -139,16 +145,13 @@ class _Whole:
     def __init__(self, group: Any, padding: Tensor | None) -> None:
         self.group, self.padding = group, padding
 
-    def sinkhorn(self, sinkhorn: Callable, logits: Tensor) -> Tensor:
-        return self._apply(sinkhorn, logits)
-
     def drop(self, drop: Callable, probs: Tensor, chosen: Tensor, **options: Any) -> tuple:
-        kept = self._apply(
+        kept = self.apply(
             lambda p, c: drop(p, c.bool(), **options)[1], probs.detach(), chosen.char()
         )
         return probs * kept, kept
 
-    def _apply(self, function: Callable, *tables: Tensor) -> Tensor:
+    def apply(self, function: Callable, *tables: Tensor) -> Tensor:
         """tables: [T, E]. Returns this rank's rows of the result, and zeros for padding."""
         every = [self._gathered(table) for table in tables]
         rows: Any = slice(None)

@@ -39,6 +39,7 @@ class ShortcutLayer(TransformerLayer):
             config=self.config, pg_collection=self.pg_collection, is_mtp_layer=False
         )
         self.second = TransformerLayer(config=config, submodules=dense, **options)
+        self.second.self_attention.layer_number += config.num_layers  # Its key in a KV cache.
         self.mlp_bda = lambda *_: _hold
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple:
