@@ -93,12 +93,13 @@ def check_stack(settings: Any, pattern: str) -> Iterator[str]:
         yield (
             "--mamba-training-ssm-states-dtype is not supported: states are always summed in fp32."
         )
-    counts = (settings.recompute_norm_num_layers, settings.recompute_activation_function_num_layers)
+    switches = ("recompute_norm", "recompute_activation_function", "moe_zero_memory")
+    is_counted = any(getattr(settings, f"{x}_num_layers") is not None for x in switches)
     has_chunks = getattr(settings, "virtual_pipeline_model_parallel_size", None)
-    if counts != (None, None) or (has_chunks and settings.enable_recompute_layers_per_pp_rank):
+    if is_counted or (has_chunks and settings.enable_recompute_layers_per_pp_rank):
         yield (
-            "--enable-recompute-layers-per-pp-rank and --recompute-*-num-layers cannot count a "
-            "Mamba stack's layers. Remove them."
+            "--moe-zero-memory-num-layers, --enable-recompute-layers-per-pp-rank and "
+            "--recompute-*-num-layers cannot count a Mamba stack's layers. Remove them."
         )
     cp, tp = settings.context_parallel_size, max(1, settings.tensor_model_parallel_size)
     if cp > 1 and settings.context_parallel_algo != MAMBA_ALGO:

@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from mindspeed_adapter.errors import AdapterError
@@ -40,15 +40,11 @@ def only(entry: str, *supported: Any) -> Converter:
     return Converter(check, lambda _: {} if supported[0] is None else {entry: supported[0]})
 
 
-def dropouts(*entries: str) -> Callable[[dict, Namespace], Iterator[str]]:
+def dropouts(config: dict, args: Namespace, **defaults: float) -> Iterator[str]:
     """A notice of those that are on. Megatron has one for the embedding and the residual sums."""
-
-    def notices(config: dict, args: Namespace) -> Iterator[str]:
-        for entry in filter(config.get, entries):
-            if config[entry] != args.hidden_dropout:
-                yield f"{entry} {config[entry]} is not applied. The nearest is --hidden-dropout."
-
-    return notices
+    for entry, default in defaults.items():
+        if (rate := config.get(entry, default)) and rate != args.hidden_dropout:
+            yield f"{entry} {rate} is not applied. The nearest is --hidden-dropout."
 
 
 def int_if_exact(number: float) -> float:

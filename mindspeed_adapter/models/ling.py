@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 
 from mindspeed_adapter.models import converters, decoder, glm, moe_converters
 
@@ -36,7 +37,7 @@ LING = glm.GLM4_MOE.derive(
         converters.only("score_function", "sigmoid"),
     ),
     weights=_weights,
-    notices=converters.dropouts("embedding_dropout", "output_dropout"),
+    notices=partial(converters.dropouts, embedding_dropout=0, output_dropout=0),
     engine_entries=lambda _: {"router_dtype": "fp32"},
     assumed={
         **{"use_qkv_bias": False, "use_qk_norm": True, "norm_topk_prob": True},

@@ -95,6 +95,11 @@ def _check(args: Namespace) -> Iterator[str]:
     if args.position_embedding_type not in ("none", "rope", "learned_absolute"):
         yield "A hybrid model's --position-embedding-type is none, rope or learned_absolute."
     yield from check_stack(args, pattern)
+    if args.num_experts and (args.moe_layer_freq != 1 or (args.first_k_dense_replace or 0) > 0):
+        yield (
+            "The pattern says which layers have experts. Remove --moe-layer-freq and "
+            "--first-k-dense-replace."
+        )
     if args.rope_scaling_type or args.use_rope_scaling:
         yield "Megatron's hybrid model has no RoPE scaling. Remove the --rope-scaling flags."
     if args.reset_attention_mask and not args.use_flash_attn:

@@ -29,6 +29,8 @@ def _check(args: Namespace) -> Iterator[str]:
         yield "MiniMax's spec needs --qk-layernorm and RMSNorm, without --apply-layernorm-1p."
     if args.multi_latent_attention or args.linear_attention_freq or args.mtp_num_layers:
         yield "MiniMax's spec has no MLA, linear attention or multi-token prediction. Remove them."
+    if args.qk_l2_norm:
+        yield "MiniMax's spec has its own norm of queries and keys. Remove --qk-l2-norm."
 
 
 def _attention(args: Namespace) -> decoder.Weights:

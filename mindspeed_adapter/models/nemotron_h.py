@@ -1,6 +1,7 @@
 """Nemotron-H and Nemotron 3: each layer is Mamba2, attention without RoPE, an MLP or experts."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,8 @@ def _from_hf(config: Any) -> dict[str, Any]:
     return {
         "hybrid_layer_pattern": pattern if set(pattern) - {"M"} else None,
         "mamba_expand": inner // config.hidden_size or 1,  # `expand` is not read.
+        # No run has them, so an export's config.json must not be the source's.
+        "mtp_num_layers": config.num_nextn_predict_layers or None,
     }
 
 
@@ -47,6 +50,11 @@ def _to_hf(args: Namespace) -> dict[str, Any]:
     # A source's list of layers would override the pattern.
     entries = {"layers_block_type": None, "num_nextn_predict_layers": 0}
     return {**entries, "hybrid_override_pattern": _pattern(args)}
+
+
+def _notices(config: dict, args: Namespace) -> Iterator[str]:
+    yield from converters.dropouts(config, args, hidden_dropout=0)
+    yield from mamba.MAMBA2.notices({"residual_in_fp32": False} | config, args)
 
 
 NEMOTRON_H = mamba.MAMBA2.derive(
@@ -81,9 +89,9 @@ NEMOTRON_H = mamba.MAMBA2.derive(
         converters.only("sliding_window", None),
     ),
     weights=_weights,
-    notices=converters.dropouts("hidden_dropout"),
+    notices=_notices,
     engine_entries=lambda _: {},
-    imported_args=lambda args: {"hybrid_layer_pattern": _pattern(args)},
+    imported_args=lambda args: {"hybrid_layer_pattern": _pattern(args), "mtp_num_layers": None},
     may_be_dense=True,
     dropped=("mtp.",),
     remote_class="modeling_nemotron_h.NemotronHForCausalLM",

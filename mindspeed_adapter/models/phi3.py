@@ -20,7 +20,7 @@ def _length_to_hf(args: Namespace) -> dict[str, Any]:
 
 
 def _notices(config: dict, args: Namespace) -> Iterator[str]:
-    yield from converters.dropouts("resid_pdrop", "embd_pdrop")(config, args)
+    yield from converters.dropouts(config, args, resid_pdrop=0, embd_pdrop=0)
     length = args.rope_scaling_type == "longrope" and args.rope_original_length
     if length and getattr(args, "seq_length", 0) > length:
         yield (

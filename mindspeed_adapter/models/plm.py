@@ -24,7 +24,10 @@ PLM = deepseek.DEEPSEEK_V3.derive(
     # MindSpeed-LLM's spec has the latent's norm whatever the flags.
     translate=lambda args: setattr(args, "qk_layernorm", True),
     engine_entries=lambda _: {},
-    assumed={"q_lora_rank": None},
+    assumed={
+        **{"q_lora_rank": None, "hidden_act": "relu2", "rope_theta": 100000.0},
+        **{"tie_word_embeddings": True, "max_position_embeddings": 4096},
+    },
     remote_class="modeling_plm.PLMForCausalLM",
     mindspeed_specs=("plm_spec",),
 )

@@ -1,6 +1,7 @@
 """Seed-OSS: Qwen2's layer, with a switch for each bias."""
 
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 from mindspeed_adapter.models import converters
@@ -27,6 +28,6 @@ SEED_OSS = LLAMA.derive(
     "SeedOssForCausalLM",
     config_mapping={"add_qkv_bias": "attention_bias"},
     converters=(*converters.USUAL, Converter(_biases_from_hf, _biases_to_hf)),
-    notices=converters.dropouts("residual_dropout"),
+    notices=partial(converters.dropouts, residual_dropout=0.1),
     aliases=("seed-oss",),
 )

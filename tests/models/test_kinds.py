@@ -28,7 +28,7 @@ from tests.support import kinds, parity, recent
 from tests.support.layouts import BOTH, EP2, FULL, GROUPED, PP2, SP2
 from tests.support.npu import run_on_npu
 from tests.support.ranks import run_ranks
-from tests.support.training import logged_flops, words
+from tests.support.training import TINY, logged_flops, try_each, words
 from tests.tuning.test_lora_weights import EVERY_STEP, LORA, assert_exports
 
 SPEC = "--spec mindspeed_llm.tasks.models.spec"
@@ -257,6 +257,64 @@ def test_longcat_as_published_has_no_type_and_a_prediction_layer(tmp_path):
     edit_tensors(folder, {"model.mtp.norm.weight": torch.ones(32)})
     (source := Source(str(folder))).open(args := describe(source.options))
     assert "1 tensors of multi-token prediction are dropped" in str([*notices(source, args)])
+
+
+def test_an_export_of_nemotron_counts_no_prediction_layer(tmp_path):
+    source, imported, out = (tmp_path / x for x in "abc")
+    shutil.copytree(source_of("nemotron_h"), source)
+    edit_config(source, num_nextn_predict_layers=1)
+    edit_tensors(source, {"mtp.layers.0.enorm.weight": torch.ones(32)})
+    assert command("import-hf", source, imported, "--mtp-num-layers 1") == 0
+    flags = ("--hf-model", source, NO_TEXT, FROZEN_BIAS, saving(tmp_path / "ckpt"))
+    models.our_losses(1, *flags, tokens=TEXT)
+    for checkpoint in (imported, tmp_path / "ckpt"):
+        folder = out / checkpoint.name
+        assert command("export-hf", checkpoint, folder) == 0
+        assert config_of(folder)["num_nextn_predict_layers"] == 0
+        models.assert_identical(tensors(folder), tensors(source_of("nemotron_h")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "assumed"),
+    [
+        ("plm", {"untie_embeddings_and_output_weights": False, "rotary_base": 100000}),
+        ("bailing_moe", {"untie_embeddings_and_output_weights": True, "rotary_base": 600000}),
+    ],
+)
+def test_an_absent_entry_has_the_default_of_the_models_own_code(kind, assumed):
+    absent = ("tie_word_embeddings", "rope_theta", "hidden_act")
+    entries = {name: x for name, x in config_of(source_of(kind)).items() if name not in absent}
+    assert assumed.items() <= read_config(entries)[1].items()
+
+
+@pytest.mark.parametrize(
+    ("kind", "entries", "said"),
+    [
+        ("seed_oss", {}, ["residual_dropout 0.1 is not applied"]),
+        ("seed_oss", {"residual_dropout": 0.0}, []),
+        ("nemotron_h", {"residual_in_fp32": True}, ["sums its residuals in fp32"]),
+        ("nemotron_h", {}, []),
+    ],
+)
+def test_a_notice_follows_the_entry_or_its_default(kind, entries, said):
+    family = read_config(config_of(source_of(kind)))[0]
+    args = Namespace(hidden_dropout=0.0, bf16=True, fp32_residual_connection=False)
+    assert all(x in y for x, y in zip(said, family.notices(entries, args), strict=True))
+
+
+def test_a_flag_that_the_layers_would_not_read_is_refused(data_flags):
+    experts = "--num-experts 2 --moe-ffn-hidden-size 8 --disable-bias-linear"
+    stack = f"{experts} --hybrid-layer-pattern ME --mamba-num-groups 1 --mamba-head-dim 8"
+    minimax = f"{experts} {SPEC}.minimax_spec layer_spec --qk-layernorm --normalization RMSNorm"
+    causes = {
+        f"{stack} --moe-layer-freq 2": "says which layers have experts",
+        f"{stack} --first-k-dense-replace 1": "says which layers have experts",
+        f"{stack} --moe-zero-memory level0 --moe-zero-memory-num-layers 1": "cannot count a",
+        f"{minimax} --qk-l2-norm": "--qk-l2-norm",
+    }
+    (messages,) = run_ranks(1, try_each, words(TINY, data_flags), [*map(words, causes)]).results
+    named = [x in str(text) for x, (_, text) in zip(causes.values(), messages, strict=True)]
+    assert all(named), messages
 
 
 def test_what_departs_from_transformers_is_said():
