@@ -40,6 +40,39 @@ def only(entry: str, *supported: Any) -> Converter:
     return Converter(check, lambda _: {} if supported[0] is None else {entry: supported[0]})
 
 
+def nullable(mapping: dict[str, str]) -> Converter:
+    """As a family's `config_mapping`, for entries that may be null."""
+    return Converter(
+        lambda config: {name: getattr(config, entry) for name, entry in mapping.items()},
+        lambda args: {entry: getattr(args, name) for name, entry in mapping.items()},
+    )
+
+
+def biases(output: str) -> Converter:
+    """`output` is the entry for attention's output.
+
+    Megatron has one switch for that bias and the MLP's, which also turns on Q's, K's and V's.
+    """
+
+    def from_hf(config: Any) -> dict[str, Any]:
+        has_bias = getattr(config, output)
+        require(f"With {output} {has_bias}, mlp_bias", config.mlp_bias, has_bias)
+        if has_bias:
+            require("With mlp_bias, attention_bias", config.attention_bias, True)
+        return {"add_bias_linear": has_bias, "add_qkv_bias": config.attention_bias}
+
+    return Converter(
+        from_hf, lambda args: dict.fromkeys((output, "mlp_bias"), args.add_bias_linear)
+    )
+
+
+def layer_types(config: Any, *kinds: str) -> list[int]:
+    """Each layer's place among `kinds`."""
+    for kind in config.layer_types:
+        require("The layer type", kind, *kinds)
+    return list(map(kinds.index, config.layer_types))
+
+
 def dropouts(config: dict, args: Namespace, **defaults: float) -> Iterator[str]:
     """A notice of those that are on. Megatron has one for the embedding and the residual sums."""
     for entry, default in defaults.items():
@@ -95,9 +128,18 @@ def _longrope_to_hf(args: Namespace) -> dict[str, Any]:
     return scaling | {"long_factor": args.long_factor, "short_factor": args.short_factor}
 
 
+def yarn_options(rope: dict[str, Any], names: dict[str, str] = YARN) -> dict[str, Any]:
+    return YARN_DEFAULTS | {name: rope[x] for name, x in names.items() if rope.get(x)}
+
+
+def yarn_entries(args: Namespace, names: dict[str, str] = YARN) -> dict[str, Any]:
+    length = {"original_max_position_embeddings": args.yarn_original_max_position_embeddings}
+    return {entry: float(getattr(args, name)) for name, entry in names.items()} | length
+
+
 def _yarn_from_hf(config: Any) -> dict[str, Any]:
     rope = config.rope_parameters
-    options = YARN_DEFAULTS | {name: rope[x] for name, x in YARN.items() if rope.get(x)}
+    options = yarn_options(rope)
     length = options["yarn_original_max_position_embeddings"]
     factor = options.setdefault("rotary_scaling_factor", config.max_position_embeddings / length)
     if (multiplier := rope.get("attention_factor")) is not None:
@@ -110,8 +152,7 @@ def _yarn_from_hf(config: Any) -> dict[str, Any]:
 
 
 def _yarn_to_hf(args: Namespace) -> dict[str, Any]:
-    scaling = {entry: float(getattr(args, name)) for name, entry in YARN.items()}
-    scaling["original_max_position_embeddings"] = args.yarn_original_max_position_embeddings
+    scaling = yarn_entries(args)
     if args.mscale and args.mscale_all_dim:
         scaling |= {"mscale": args.mscale, "mscale_all_dim": args.mscale_all_dim}
     elif args.mscale != 1:
@@ -138,12 +179,12 @@ def _rope_to_hf(args: Namespace) -> dict[str, Any]:
     return {"rope_theta": float(args.rotary_base), "rope_scaling": scaling}
 
 
-def _window_from_hf(width: int | None, slides: list[bool]) -> dict[str, Any]:
+def _window_from_hf(width: int | None, slides: list[int]) -> dict[str, Any]:
     if width is None or not any(slides):
         return {}
     return {
         "window_size": (width - 1, 0),  # transformers counts the token itself.
-        "window_attn_skip_freq": None if all(slides) else [int(each) for each in slides],
+        "window_attn_skip_freq": None if all(slides) else slides,
     }
 
 
@@ -152,9 +193,7 @@ def _window_to_hf(args: Namespace) -> dict[str, Any]:
 
 
 def _layer_windows_from_hf(config: Any) -> dict[str, Any]:
-    for kind in config.layer_types:
-        require("The layer type", kind, "full_attention", "sliding_attention")
-    slides = [kind == "sliding_attention" for kind in config.layer_types]
+    slides = layer_types(config, "full_attention", "sliding_attention")
     return _window_from_hf(config.sliding_window, slides)
 
 
@@ -183,6 +222,7 @@ TIED = Converter(
     lambda config: {"untie_embeddings_and_output_weights": not config.tie_word_embeddings},
     lambda args: {"tie_word_embeddings": not args.untie_embeddings_and_output_weights},
 )
-WINDOW = Converter(lambda config: _window_from_hf(config.sliding_window, [True]), _window_to_hf)
+WINDOW = Converter(lambda config: _window_from_hf(config.sliding_window, [1]), _window_to_hf)
 LAYER_WINDOWS = Converter(_layer_windows_from_hf, _layer_windows_to_hf)
 USUAL = (ROPE, HEAD_SIZE, TIED, SILU)
+PARTIAL = (PARTIAL_ROPE, HEAD_SIZE, TIED, SILU)

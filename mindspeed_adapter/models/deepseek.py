@@ -12,7 +12,6 @@ from mindspeed_adapter.messages import logger
 from mindspeed_adapter.models import converters, decoder, moe_converters
 from mindspeed_adapter.models.config import LATENT_EPSILON
 from mindspeed_adapter.models.converters import require
-from mindspeed_adapter.models.describe import YARN_DEFAULTS
 from mindspeed_adapter.models.family import Converter
 from mindspeed_adapter.models.llama import LLAMA
 from mindspeed_adapter.models.weights import WeightMapping
@@ -90,16 +89,12 @@ def _rope_from_hf(config: Any) -> dict[str, Any]:
         )
     if rope["factor"] == 1:
         return options
-    given = {name: rope[entry] for name, entry in YARN.items() if rope.get(entry)}
-    return options | YARN_DEFAULTS | given
+    return options | converters.yarn_options(rope, YARN)
 
 
 def _rope_to_hf(args: Namespace) -> dict[str, Any]:
-    scaling: dict[str, Any] | None = None
-    if args.rotary_scaling_factor != 1:
-        scaling = {entry: float(getattr(args, name)) for name, entry in YARN.items()}
-        scaling["original_max_position_embeddings"] = args.yarn_original_max_position_embeddings
-        scaling["type"] = "yarn"
+    is_scaled = args.rotary_scaling_factor != 1
+    scaling = converters.yarn_entries(args, YARN) | {"type": "yarn"} if is_scaled else None
     return {"rope_theta": float(args.rotary_base), "rope_scaling": scaling}
 
 

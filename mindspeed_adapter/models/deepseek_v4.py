@@ -1,6 +1,5 @@
 """DeepSeek-V4, under the names that DeepSeek publishes it with."""
 
-import re
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from mindspeed_adapter.indexers import INDEXED_RATIO
 from mindspeed_adapter.models import converters, decoder, moe_converters
 from mindspeed_adapter.models.converters import require
 from mindspeed_adapter.models.deepseek_v32 import DEEPSEEK_V32
-from mindspeed_adapter.models.describe import YARN_DEFAULTS, normalisation
+from mindspeed_adapter.models.describe import normalisation
 from mindspeed_adapter.models.family import Converter
 from mindspeed_adapter.models.weights import Shape, WeightMapping, in_layer, vocabulary
 
@@ -68,11 +67,9 @@ def _layer(args: Namespace, ratio: int, is_hashed: bool) -> decoder.Weights:
     yield from (weight.within("self_attention", "attn") for weight in _attention(args, ratio))
     for name in ("hc_attn", "hc_ffn"):
         yield from _mixer(args, name, name, (2 + args.hc_mult) * args.hc_mult, 3)
-    own = Namespace(
-        **vars(args) | {"moe_router_enable_expert_bias": False} if is_hashed else vars(args)
-    )
-    for weight in decoder.experts(own, "ffn", ("w1", "w3", "w2")):
-        yield weight.renamed(lambda x: re.sub("|".join(OF_EXPERTS), lambda m: OF_EXPERTS[m[0]], x))
+    own = Namespace(**vars(args))
+    own.moe_router_enable_expert_bias &= not is_hashed
+    yield from decoder.renamed(decoder.experts(own, "ffn", ("w1", "w3", "w2")), OF_EXPERTS)
     if is_hashed:
         table = {"ffn.gate.tid2eid": (args.vocab_size, args.moe_router_topk)}
         yield WeightMapping("mlp.router.tid2eid", table)
@@ -110,8 +107,7 @@ def _from_hf(config: Any) -> dict[str, Any]:
     require("The RoPE type of compressing layers", rope["rope_type"], "default", "yarn")
     require("YaRN's attention_factor", rope.get("attention_factor", 1), 1)
     require("YaRN's truncate", rope.get("truncate", True), True)
-    yarn = YARN_DEFAULTS | {name: rope[x] for name, x in converters.YARN.items() if rope.get(x)}
-    return (yarn if rope.get("factor", 1) != 1 else {}) | {
+    return (converters.yarn_options(rope) if rope.get("factor", 1) != 1 else {}) | {
         **normalisation("sqrtsoftplus", config.num_experts_per_tok, True),
         "compress_ratios": [rates.get(kind, 0) for kind in config.layer_types],
         "n_hash_layers": hashed,
@@ -119,16 +115,13 @@ def _from_hf(config: Any) -> dict[str, Any]:
         "compress_rope_theta": rope["rope_theta"],
         "qk_pos_emb_head_dim": config.qk_rope_head_dim,
         "moe_shared_expert_intermediate_size": config.moe_intermediate_size,
-        "moe_router_topk_scaling_factor": ((x := config.routed_scaling_factor) != 1 and x) or None,
         "mtp_num_layers": config.num_nextn_predict_layers or None,
     }
 
 
 def _to_hf(args: Namespace) -> dict[str, Any]:
-    ratios, yarn = args.compress_ratios or [], None
-    if args.rotary_scaling_factor != 1:
-        yarn = {entry: float(getattr(args, name)) for name, entry in converters.YARN.items()}
-        yarn["original_max_position_embeddings"] = args.yarn_original_max_position_embeddings
+    ratios = args.compress_ratios or []
+    yarn = converters.yarn_entries(args) if args.rotary_scaling_factor != 1 else None
     heavy = next((x for x in ratios if x not in (0, INDEXED_RATIO)), 128)
     return {
         "layer_types": [KINDS[bool(x) + (x not in (0, INDEXED_RATIO))] for x in ratios],
@@ -141,7 +134,6 @@ def _to_hf(args: Namespace) -> dict[str, Any]:
         "rope_scaling": yarn and yarn | {"type": "yarn", "rope_type": "yarn"},
         "qk_rope_head_dim": args.qk_pos_emb_head_dim,
         "partial_rotary_factor": args.qk_pos_emb_head_dim / args.qk_head_dim,
-        "routed_scaling_factor": float(args.moe_router_topk_scaling_factor or 1),
         "num_nextn_predict_layers": args.mtp_num_layers or 0,
     }
 
@@ -166,7 +158,7 @@ DEEPSEEK_V4 = DEEPSEEK_V32.derive(
         **dict.fromkeys(("kv_compress", "enable_mhc", "untie_embeddings_and_output_weights"), True),
     },
     converters=(
-        *(Converter(_from_hf, _to_hf), converters.SILU),
+        *(Converter(_from_hf, _to_hf), moe_converters.scaling(), converters.SILU),
         *(converters.only(*entry) for entry in ONLY.items()),
     ),
     weights=_weights,

@@ -65,16 +65,14 @@ def describe(arguments: dict[str, Any], fallback: dict[str, Any] | None = None) 
 def _in_todays_names(arguments: dict[str, Any]) -> dict[str, Any]:
     given = dict(arguments)
     drop_noop_layers(given)
-    if "rope_scaling_mscale" in given:  # MindSpeed-LLM never reads upstream's settings of YaRN.
+    is_mindspeeds = "rope_scaling_mscale" in given
+    if is_mindspeeds:  # MindSpeed-LLM never reads upstream's settings of YaRN.
         given |= NO_YARN | {"rope_type": None}
     for name, option in OPTIONS.items():
         for older in given.keys() & option.older.split():
             if name not in given or (given[older] and given[name] in (None, option.default)):
                 given[name] = given[older]
-    if "rope_scaling_mscale" in given and given.get("rope_scaling_type") not in (
-        "yarn",
-        "longrope",
-    ):
+    if is_mindspeeds and given.get("rope_scaling_type") not in ("yarn", "longrope"):
         given |= NO_YARN
     if given.get("consumed_train_samples"):  # A run that does not say had one epsilon.
         given.setdefault("latent_norm_epsilon", given.get("layernorm_epsilon"))
@@ -160,10 +158,8 @@ def _describe_experts(args: Namespace) -> None:
     is_implied = not args.moe_router_pre_softmax if function == "softmax" else topk != 1
     vars(args).update(normalisation(function, topk, bool(is_implied or args.norm_topk_prob)))
     if kept := args.moe_router_topk_limited_devices:
-        args.moe_router_num_groups, args.moe_router_group_topk = (
-            args.expert_model_parallel_size,
-            kept,
-        )
+        args.moe_router_num_groups = args.expert_model_parallel_size
+        args.moe_router_group_topk = kept
     if args.moe_router_group_topk in (None, 0, args.moe_router_num_groups):
         args.moe_router_num_groups = args.moe_router_group_topk = None
         args.moe_router_group_score_topk = None

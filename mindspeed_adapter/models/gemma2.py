@@ -28,10 +28,6 @@ def normed_mlp(after_attention: str, before: str, after: str, args: Namespace) -
     yield decoder.norm("post_mlp_layernorm.weight", after, args.hidden_size)
 
 
-def _caps_from_hf(config: Any) -> dict[str, Any]:
-    return {name: getattr(config, entry) for name, entry in CAPS.items()}
-
-
 def _scalar_to_hf(args: Namespace) -> dict[str, Any]:
     """The flag is a float, and transformers takes only an int."""
     return {"query_pre_attn_scalar": converters.int_if_exact(args.query_pre_attn_scalar or 0)}
@@ -44,7 +40,7 @@ def _uncounted_flops(args: Namespace) -> int:
 
 SHARED = (
     *(converters.HEAD_SIZE, converters.TIED, converters.LAYER_WINDOWS),
-    Converter(_caps_from_hf, lambda args: {x: getattr(args, n) for n, x in CAPS.items()}),
+    converters.nullable(CAPS),
     Converter(lambda _: {}, _scalar_to_hf),
     converters.only("hidden_activation", "gelu_pytorch_tanh"),
     converters.only("attention_bias", False),

@@ -13,9 +13,6 @@ GLM4_MOE = LLAMA.derive(
         "qk_layernorm": "use_qk_norm",
     },
     fixed=moe_converters.SIGMOID,
-    converters=(
-        *(converters.PARTIAL_ROPE, converters.HEAD_SIZE, converters.TIED, converters.SILU),
-        *moe_converters.GROUPED_EXPERTS,
-    ),
+    converters=(*converters.PARTIAL, *moe_converters.GROUPED_EXPERTS),
     aliases=("glm45", "glm45-air", "glm45-moe"),
 )

@@ -17,7 +17,7 @@ GLM = LLAMA.derive(
     "GlmForCausalLM",
     config_mapping={"add_qkv_bias": "attention_bias"},
     fixed={"rotary_interleaved": True},
-    converters=(converters.PARTIAL_ROPE, converters.HEAD_SIZE, converters.TIED, converters.SILU),
+    converters=converters.PARTIAL,
     weights=_weights(decoder.mlp),
 )
 GLM4 = GLM.derive(

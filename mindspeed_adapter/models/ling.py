@@ -30,8 +30,8 @@ LING = glm.GLM4_MOE.derive(
     "BailingMoeV2ForCausalLM",
     config_mapping={"num_experts": "num_experts", "add_qkv_bias": "use_qkv_bias"},
     converters=(
-        *(converters.PARTIAL_ROPE, converters.HEAD_SIZE, converters.TIED, converters.SILU),
-        *(moe_converters.layers("num_shared_experts"), *moe_converters.GROUPED_SIGMOID),
+        *(*converters.PARTIAL, moe_converters.layers("num_shared_experts")),
+        *moe_converters.GROUPED_SIGMOID,
         *(converters.only(x, False) for x in ("use_bias", "norm_head", "norm_softmax")),
         *(converters.only(x, True) for x in ("moe_router_enable_expert_bias", "use_rmsnorm")),
         converters.only("score_function", "sigmoid"),

@@ -13,7 +13,7 @@ from mindspeed_adapter.layers.hybrid_stack import STACK, check_stack, num_heads
 from mindspeed_adapter.messages import drop_records, logger
 from mindspeed_adapter.models import converters, decoder
 from mindspeed_adapter.models.family import Converter, Family, register
-from mindspeed_adapter.models.weights import WeightMapping, vocabulary
+from mindspeed_adapter.models.weights import WeightMapping, sectioned, vocabulary
 from mindspeed_adapter.parallel.algorithms import MAMBA_ALGO
 
 SPEC = ["mindspeed_adapter.specs.mamba_spec", "layer_spec"]
@@ -43,9 +43,8 @@ def _translate(args: Namespace) -> None:
         drop_records("megatron.core.models.hybrid.hybrid_layer_allocation", "DEPRECATION: Using")
     if args.hybrid_layer_pattern:
         _split_into_stages(args)
-    if "*" not in (
-        args.hybrid_layer_pattern or ""
-    ):  # Megatron insists on these, and reads neither.
+    # Without attention, Megatron insists on these and reads neither.
+    if "*" not in (args.hybrid_layer_pattern or ""):
         args.num_attention_heads = args.num_attention_heads or max(1, num_heads(args))
         args.kv_channels = args.kv_channels or args.mamba_head_dim
     if args.position_embedding_type == "none":
@@ -130,9 +129,7 @@ def weights(args: Namespace, others: Mapping[str, decoder.Part] = {}) -> Iterato
     for layer, symbol in enumerate(args.hybrid_layer_pattern or "M" * args.num_layers):
         for weight in others.get(symbol, _layer)(args):
             yield weight.within(f"decoder.layers.{layer}", f"backbone.layers.{layer}")
-    yield WeightMapping(
-        "decoder.final_norm.weight", {"backbone.norm_f.weight": (args.hidden_size,)}
-    )
+    yield decoder.norm("decoder.final_norm.weight", "backbone.norm_f", args.hidden_size)
     yield from output
 
 
@@ -141,10 +138,7 @@ def _layer(args: Namespace) -> Iterator[WeightMapping]:
     inner, state = heads * args.mamba_head_dim, args.mamba_num_groups * args.mamba_state_dim
 
     def joined(name: str, rows: dict[str, int], *rest: int) -> WeightMapping:
-        shape = (sum(rows.values()), *rest)
-        return WeightMapping(
-            name, {name: shape}, 0, partition_sizes=tuple(rows.values()), sections=tuple(rows)
-        )
+        return sectioned(name, {name: (sum(rows.values()), *rest)}, rows)
 
     convolved = {"x": inner, "B": state, "C": state}
     yield WeightMapping("mixer.in_proj.layer_norm_weight", {"norm.weight": (hidden,)})

@@ -41,8 +41,7 @@ def _attention(args: Namespace) -> decoder.Weights:
 
 
 def _experts(args: Namespace) -> decoder.Weights:
-    weights = decoder.experts(args, "block_sparse_moe", ("w1", "w3", "w2"))
-    return decoder.renamed(weights, {"gate.e_score": "e_score"})
+    return decoder.renamed(mistral.experts(args), {"gate.e_score": "e_score"})
 
 
 def _rotary_dim(args: Namespace) -> dict[str, Any]:
@@ -55,7 +54,7 @@ MINIMAX_M2 = mistral.MIXTRAL.derive(
     spec=__name__,
     fixed={**moe_converters.SIGMOID, "qk_layernorm": True},
     converters=(
-        *(converters.PARTIAL_ROPE, converters.HEAD_SIZE, converters.TIED, converters.SILU),
+        *converters.PARTIAL,
         *(moe_converters.NORMALISED_SIGMOID, Converter(lambda _: {}, _rotary_dim)),
         converters.only("router_jitter_noise", 0.0),
         # Only the published code and the engines read these. transformers assumes them.

@@ -5,6 +5,8 @@ from functools import partial
 from mindspeed_adapter.models import converters, decoder, moe_converters
 from mindspeed_adapter.models.llama import LLAMA
 
+experts = partial(decoder.experts, block="block_sparse_moe", names=("w1", "w3", "w2"))
+
 MISTRAL = LLAMA.derive(
     "mistral",
     "MistralForCausalLM",
@@ -26,8 +28,5 @@ MIXTRAL = LLAMA.derive(
         moe_converters.NORMALISED_SOFTMAX,
         converters.only("router_jitter_noise", 0.0),
     ),
-    weights=partial(
-        decoder.weights,
-        experts=partial(decoder.experts, block="block_sparse_moe", names=("w1", "w3", "w2")),
-    ),
+    weights=partial(decoder.weights, experts=experts),
 )

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_adapter.models.converters import require
+from mindspeed_adapter.models.converters import nullable, require
 from mindspeed_adapter.models.describe import layer_pattern, normalisation
 from mindspeed_adapter.models.family import Converter
 
@@ -80,18 +80,17 @@ def optional(
     is_on: Callable[[Any], Any], mapping: dict[str, str], fixed: dict, *converters: Converter
 ) -> Converter:
     """What a family has only if `is_on(config)`: its experts."""
+    converters = (nullable(mapping), *converters)
 
     def from_hf(config: Any) -> dict[str, Any]:
         if not is_on(config):
             return {}
-        options = fixed | {name: getattr(config, entry) for name, entry in mapping.items()}
-        return options | {n: x for each in converters for n, x in each.from_hf(config).items()}
+        return fixed | {n: x for each in converters for n, x in each.from_hf(config).items()}
 
     def to_hf(args: Namespace) -> dict[str, Any]:
         if not args.num_experts:
             return {mapping["num_experts"]: 0}
-        entries = {entry: getattr(args, name) for name, entry in mapping.items()}
-        return entries | {n: x for each in converters for n, x in each.to_hf(args).items()}
+        return {n: x for each in converters for n, x in each.to_hf(args).items()}
 
     return Converter(from_hf, to_hf)
 

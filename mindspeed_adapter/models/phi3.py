@@ -33,8 +33,7 @@ PHI3 = LLAMA.derive(
     "phi3",
     "Phi3ForCausalLM",
     converters=(
-        *(converters.PARTIAL_ROPE, converters.HEAD_SIZE, converters.TIED, converters.SILU),
-        *(converters.WINDOW, Converter(lambda _: {}, _length_to_hf)),
+        *(*converters.PARTIAL, converters.WINDOW, Converter(lambda _: {}, _length_to_hf)),
         *(converters.only(x, False) for x in ("attention_bias", "mlp_bias", "lm_head_bias")),
     ),
     weights=_weights,

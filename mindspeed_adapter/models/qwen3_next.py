@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspeed_adapter.models import converters, decoder, moe_converters, qwen, qwen2_moe
 from mindspeed_adapter.models.family import Converter
-from mindspeed_adapter.models.weights import View, WeightMapping, runs
+from mindspeed_adapter.models.weights import View, WeightMapping, runs, sectioned
 
 KINDS = ("full_attention", "linear_attention")
 PREDICTION = {
@@ -26,11 +26,8 @@ def _mixer(tensors: dict[str, tuple[str, ...]], args: Namespace) -> decoder.Weig
     if args.layer is None or not (args.linear_attention_freq or {args.layer: 0})[args.layer]:
         yield from decoder.attention(args)
         return
-    hidden, heads, key_heads = (
-        args.hidden_size,
-        args.linear_num_value_heads,
-        args.linear_num_key_heads,
-    )
+    hidden = args.hidden_size
+    heads, key_heads = args.linear_num_value_heads, args.linear_num_key_heads
     keys, values = key_heads * args.linear_key_head_dim, heads * args.linear_value_head_dim
     convolved = {"query": keys, "key": keys, "value": values}
     rows = convolved | {"z": values, "beta": heads, "alpha": heads}
@@ -39,17 +36,12 @@ def _mixer(tensors: dict[str, tuple[str, ...]], args: Namespace) -> decoder.Weig
         groups = key_heads if tensors is BY_KEY_HEAD else 1
         views |= runs(f"in_proj_{name}.weight", {x: rows[x] for x in held}, groups, hidden)
 
-    def joined(name: str, parts: dict, rows: dict[str, int], **more: Any) -> WeightMapping:
-        sizes = tuple(rows.values())
-        return WeightMapping(name, parts, 0, partition_sizes=sizes, sections=tuple(rows), **more)
-
+    shapes = {name: (count, hidden) for name, count in rows.items()}
     filters = (sum(convolved.values()), 1, args.linear_conv_kernel_dim)
     yield decoder.norm("self_attention.in_proj.layer_norm_weight", "input_layernorm", hidden)
     for weight in (
-        joined(
-            "in_proj.weight", {name: (n, hidden) for name, n in rows.items()}, rows, views=views
-        ),
-        joined("conv1d.weight", {"conv1d.weight": filters}, convolved),
+        sectioned("in_proj.weight", shapes, rows, views=views),
+        sectioned("conv1d.weight", {"conv1d.weight": filters}, convolved),
         *(WeightMapping(name, {name: (heads,)}, 0) for name in ("dt_bias", "A_log")),
         decoder.norm("norm.weight", "norm", args.linear_value_head_dim),
         *decoder.linear("out_proj", {"out_proj": hidden}, values, False, 1),
@@ -70,9 +62,7 @@ def _weights(tensors: dict, prefix: str, args: Namespace) -> decoder.Weights:
 
 
 def _kinds_from_hf(config: Any) -> dict[str, Any]:
-    for kind in config.layer_types:
-        converters.require("The layer type", kind, *KINDS)
-    pattern = list(map(KINDS.index, config.layer_types))
+    pattern = converters.layer_types(config, *KINDS)
     return {"linear_attention_freq": pattern if any(pattern) else None}
 
 
@@ -88,10 +78,7 @@ def _prediction(entry: str, default: int) -> Converter:
     return Converter(from_hf, lambda args: {entry: args.mtp_num_layers or 0})
 
 
-SHARED = (
-    *(converters.PARTIAL_ROPE, converters.HEAD_SIZE, converters.TIED, converters.SILU),
-    *(qwen.NO_BIAS, Converter(_kinds_from_hf, _kinds_to_hf)),
-)
+SHARED = (*converters.PARTIAL, qwen.NO_BIAS, Converter(_kinds_from_hf, _kinds_to_hf))
 NEWER = (
     *SHARED,
     _prediction("mtp_num_hidden_layers", 0),

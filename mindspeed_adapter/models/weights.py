@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -151,6 +151,12 @@ class WeightMapping:
         counts = [shape[0] // self.groups for shape in self.parts.values()]
         pieces = full[: self.shape[0]].unflatten(0, (self.groups, -1)).split(counts, 1)
         return {name: piece.flatten(0, 1) for name, piece in zip(self.parts, pieces, strict=True)}
+
+
+def sectioned(name: str, parts: dict, rows: dict[str, int], **more: Any) -> WeightMapping:
+    """A weight whose sections, of those `rows`, are each divided and stored apart."""
+    sizes = tuple(rows.values())
+    return WeightMapping(name, parts, 0, partition_sizes=sizes, sections=tuple(rows), **more)
 
 
 class Joining:
