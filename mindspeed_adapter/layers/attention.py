@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
 from mindspeed_adapter.layers.sharded import Sharded
-from mindspeed_adapter.layers.token_layout import get_cu_seqlens, token_layout
+from mindspeed_adapter.layers.token_layout import check_documents, get_cu_seqlens, token_layout
 from mindspeed_adapter.ops.attention import attention
 from mindspeed_adapter.ops.attention_tiles import Options
 from mindspeed_adapter.parallel.algorithms import comm_type, ulysses_degree
@@ -117,7 +117,7 @@ class FlashAttention(Sharded):
         if is_flat:
             query, key, value = query[:, None], key[:, None], value[:, None]
         if packed_seq_params is None and attention_mask is None:
-            self._check_no_documents_are_lost()
+            check_documents(self.config, self.training)
         attend: Callable[..., Tensor]
         sinks = self.softmax_offset
         if self.config.softmax_type == "off-by-one":
@@ -140,13 +140,6 @@ class FlashAttention(Sharded):
         with get_cuda_rng_tracker().fork() if forks else nullcontext():
             out = attend(query, key, value, causal=causal, window=self.window)
         return out.flatten(1 if is_flat else 2)
-
-    def _check_no_documents_are_lost(self) -> None:
-        if self.training and self.config.reset_attention_mask:
-            raise AdapterError(
-                "--reset-attention-mask is set, but the script gave the model no documents. "
-                "Pass the batch's cu_seqlens as packed_seq_params, as pretrain_gpt.py does."
-            )
 
     def _layout(
         self, query: Tensor, key: Tensor, mask: Tensor | None, params: Any, causal: bool

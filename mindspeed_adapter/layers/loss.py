@@ -28,15 +28,11 @@ def loss_from_logits(upstream: Callable, model: Any, labels: Tensor, logits: Ten
 
 def loss_in_chunks(*, output_layer: Any, labels: Tensor, **given: Any) -> Tensor:
     """An `output_processor` for `GPTModel`. labels: [B, S]. Returns [B, S]."""
+    config, real = output_layer.config, real_tokens(output_layer.output_size)
+    chunk, cap = config.loss_chunk_size, config.output_logit_softcapping
 
     def losses(hidden: Tensor, weight: Tensor, group: Any) -> Tensor:
-        chunk, cap = (
-            output_layer.config.loss_chunk_size,
-            output_layer.config.output_logit_softcapping,
-        )
-        return linear_cross_entropy(
-            hidden, weight, labels.T, chunk, group, cap, real_tokens(output_layer.output_size)
-        )
+        return linear_cross_entropy(hidden, weight, labels.T, chunk, group, cap, real)
 
     return through_output_layer(losses, output_layer=output_layer, **given).T.contiguous()
 

@@ -11,7 +11,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from mindspeed_adapter.errors import AdapterError
-from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
+from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput, through
 from mindspeed_adapter.layers.token_layout import document_positions
 from mindspeed_adapter.ops.gated_norm import gated_norm
 from mindspeed_adapter.ops.ssd import Scan
@@ -86,18 +86,9 @@ class MambaMixer(mamba_mixer.MambaMixer):
             self.chunk_size,
             None if positions is None else positions == 0,
         )
-        inputs = (
-            context_parallel_scan(scan, group).flatten(2),
-            gate,
-            self.config.mamba_norm_epsilon,
-        )
-
-        if not self.config.recompute_activation_function:
-            return self.out_proj(self.norm(*inputs))
-        discarded = CheckpointWithoutOutput()
-        out, bias = self.out_proj(discarded.checkpoint(self.norm, *inputs))
-        discarded.discard_output_and_register_recompute(out)
-        return out, bias
+        scanned, eps = context_parallel_scan(scan, group).flatten(2), self.config.mamba_norm_epsilon
+        discards = self.config.recompute_activation_function
+        return through(self.out_proj, self.norm, scanned, gate, eps, discards=discards)
 
 
 class MambaLayer(mamba_layer.MambaLayer):

@@ -15,7 +15,7 @@ from megatron.core.transformer.multi_latent_attention import (
 from torch import Tensor
 
 from mindspeed_adapter.layers.overlapped_linear import column_by_block
-from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
+from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput, through
 from mindspeed_adapter.layers.rope import rotate
 from mindspeed_adapter.layers.te.linear import whole_linear
 from mindspeed_adapter.layers.token_layout import get_cu_seqlens, packed_freqs
@@ -146,12 +146,8 @@ class MLASelfAttention(MultiLatentAttention):
             norm = partial(_scaled, norm, (self.config.hidden_size / latent.shape[-1]) ** 0.5)
         # With no norm to copy it, a slice would reach the all-gather, and HCCL refuses one.
         latent = latent if self.config.qk_layernorm else latent.contiguous()
-        if not self.config.recompute_norm:
-            return self._by_head(linear, norm(latent), widths)
-        discarded = CheckpointWithoutOutput()
-        blocks = self._by_head(linear, discarded.checkpoint(norm, latent), widths)
-        discarded.discard_output_and_register_recompute(blocks[0])
-        return blocks
+        by_head = partial(self._by_head, linear, widths=widths)
+        return through(by_head, norm, latent, discards=self.config.recompute_norm)
 
     def _by_head(self, linear: Any, x: Tensor, widths: tuple) -> list[Tensor]:
         """The layer's output, as one [S, B, N / TP, width] for each of a head's two blocks."""

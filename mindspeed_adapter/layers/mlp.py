@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
-from mindspeed_adapter.layers.recompute import CheckpointWithoutOutput
+from mindspeed_adapter.layers.recompute import through
 from mindspeed_adapter.ops.geglu import geglu
 from mindspeed_adapter.ops.swiglu import swiglu
 
@@ -48,13 +48,8 @@ def mlp_forward(
     activate = partial(_upstream_activation, upstream, mlp)
     if is_fused:
         activate = partial(_fused, GATED[mlp.activation_func])
-    inner, bias = mlp.linear_fc1(hidden)
-    if config.recompute_activation_function:
-        discarded = CheckpointWithoutOutput()
-        out, bias = mlp.linear_fc2(discarded.checkpoint(activate, inner, bias, scale))
-        discarded.discard_output_and_register_recompute(out)
-    else:
-        out, bias = mlp.linear_fc2(activate(inner, bias, scale))
+    inputs, discards = (*mlp.linear_fc1(hidden), scale), config.recompute_activation_function
+    out, bias = through(mlp.linear_fc2, activate, *inputs, discards=discards)
     if scale is not None and bias is not None:
         return out + (bias * scale[..., None]).to(out.dtype), None
     return out, bias

@@ -129,5 +129,15 @@ class CheckpointWithoutOutput:
         hook_tensor.register_hook(refill)
 
 
+def through(consume: Callable, function: Callable, *inputs: Any, discards: bool) -> Any:
+    """`consume(function(*inputs))`, a sequence. `discards` drops what lies between the two."""
+    if not discards:
+        return consume(function(*inputs))
+    discarded = CheckpointWithoutOutput()
+    outputs = consume(discarded.checkpoint(function, *inputs))
+    discarded.discard_output_and_register_recompute(outputs[0])
+    return outputs
+
+
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)

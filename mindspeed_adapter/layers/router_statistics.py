@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.moe import router as upstream
 from torch import Tensor
 
@@ -153,16 +153,12 @@ class _Whole:
 
     def apply(self, function: Callable, *tables: Tensor) -> Tensor:
         """tables: [T, E]. Returns this rank's rows of the result, and zeros for padding."""
-        every = [self._gathered(table) for table in tables]
+        gather = partial(gather_from_sequence_parallel_region, group=self.group)
+        every = [gather(table) for table in tables]
         rows: Any = slice(None)
         if self.padding is not None:
-            rows = self._gathered(self.padding.flatten().char()) == 0
+            rows = gather(self.padding.flatten().char()) == 0
         found = function(*(table[rows] for table in every))
         whole = found.new_zeros(every[0].shape)
         whole[rows] = found
         return whole.chunk(self.group.size())[self.group.rank()]
-
-    def _gathered(self, x: Tensor) -> Tensor:
-        whole = x.new_empty(self.group.size() * len(x), *x.shape[1:])
-        dist.all_gather_into_tensor(whole, x.contiguous(), group=self.group)
-        return whole

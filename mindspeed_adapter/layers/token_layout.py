@@ -83,37 +83,35 @@ def _positions(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
         return upload(layout.positions([rank]), device)
 
 
-def positions_in_documents(
-    tokens: int, cu_seqlens: Tensor, group: Any, device: torch.device
-) -> Tensor:
-    """How far into its document each of a rank's `tokens` lies."""
-    layout = token_layout(tokens * get_pg_size(group), group, cu_seqlens)
-    return _positions_in_documents(layout, get_pg_rank(group), device)
-
-
 @functools.lru_cache(64)
 def _positions_in_documents(layout: TokenLayout, rank: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return upload(layout.positions_in_documents(rank), device)
 
 
+def check_documents(config: Any, is_training: bool) -> None:
+    """For a layer that has been given none: they must not have been lost on the way."""
+    if is_training and config.reset_attention_mask:
+        raise AdapterError(
+            "--reset-attention-mask is set, but the script gave the model no documents. "
+            "Pass the batch's cu_seqlens as packed_seq_params, as pretrain_gpt.py does."
+        )
+
+
 def document_positions(
     config: Any, x: Tensor, params: Any, group: Any, is_training: bool
 ) -> Tensor | None:
-    """`positions_in_documents`, checked. None if x [S, B, ...] is not packed."""
+    """How far into its document each token of x [S, B, ...] lies. None if it is not packed."""
     if params is None:
-        if is_training and config.reset_attention_mask:
-            raise AdapterError(
-                "--reset-attention-mask is set, but the script gave the model no documents. "
-                "Pass the batch's cu_seqlens as packed_seq_params, as the launchers do."
-            )
+        check_documents(config, is_training)
         return None
     cu_seqlens = get_cu_seqlens(params)
     if cu_seqlens is None or x.shape[1] != 1 or params.local_cp_size is not None:
         raise AdapterError(
             "This layer needs a packed sequence's cu_seqlens_q, batch 1, and no local_cp_size."
         )
-    return positions_in_documents(len(x), cu_seqlens, group, x.device)
+    layout = token_layout(len(x) * get_pg_size(group), group, cu_seqlens)
+    return _positions_in_documents(layout, get_pg_rank(group), x.device)
 
 
 def shard_batch(batch: dict[str, Any], group: Any) -> dict[str, Any]:

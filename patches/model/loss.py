@@ -74,9 +74,8 @@ def fused_loss(
 
     losses = loss_from_logits(original, self, labels, logits)
     is_ours = self.config.use_fused_cross_entropy
-    return (
-        (losses, None) if return_argmax and is_ours else losses
-    )  # Given None, the caller finds it.
+    # Given None, the caller finds the argmax.
+    return (losses, None) if return_argmax and is_ours else losses
 
 
 @feature.wrap("megatron.core.models.gpt.gpt_model:GPTModel._postprocess", CHUNKS, retire=PROCESSOR)

@@ -204,11 +204,9 @@ def log_group_losses(original: Callable, track_names: Any) -> Any:
     from mindspeed_adapter.layers.router_statistics import GROUP_LOSSES
 
     ours = [name for name, dest in GROUP_LOSSES.items() if script_flag(dest)]
-    return (
-        original(track_names=[*track_names, *ours])
-        if ours and track_names is not None
-        else original()
-    )
+    if ours and track_names is not None:
+        return original(track_names=[*track_names, *ours])
+    return original()
 
 
 @feature.wrap(

@@ -29,10 +29,8 @@ for _name, _option in SYNONYMS.items():
 @feature.translate
 def translate_rope(args: Namespace) -> None:
     args.use_fused_rotary_pos_emb = args.use_fused_rotary_pos_emb and args.apply_rope_fusion
-    given, was_yarn = (
-        args.rope_factor or args.rotary_scaling_factor,
-        args.rope_scaling_type == "yarn",
-    )
+    given = args.rope_factor or args.rotary_scaling_factor
+    was_yarn = args.rope_scaling_type == "yarn"
     spellings.translate_rope(args)
     args.rope_scaling_factor = args.rope_factor or getattr(args, "rope_scaling_factor", 8.0)
     if was_yarn and not args.rope_scaling_type and given not in (1, args.rotary_scaling_factor):
