@@ -31,7 +31,8 @@ def _text(name: str, note: str) -> None:
 
 
 def _offload(role: str, what: str) -> None:
-    name, unset = f"offload-{role}", {"dest": f"offload_{role}", "default": None}
+    name = f"offload-{role}"
+    unset: dict[str, Any] = {"dest": f"offload_{role}", "default": None}
     feature.toggle(f"--{name}", f"{what} for the other's turn. `--colocate` implies it.", **unset)
     feature.flag(f"--no-{name}", f"Turns `--{name}` off.", action="store_false", **unset)
 
