@@ -114,15 +114,15 @@ def test_llama3_lora(tmp_path):
     assert_resumes(first, run(script, variables, flags, main=main, without=start))
 
 
-def test_the_readmes_smollm2_in_bf16(corpus, tmp_path):
-    text = (ROOT / "README.md").read_text().replace("\\\n", " ")
-    text = text.replace("$MODEL", re.search(r"MODEL=(.*)", text)[1])
+def test_the_manuals_smollm2_in_bf16(corpus, tmp_path):
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("data.md", "huggingface.md"))
+    text = text.replace("\\\n", " ").replace("models/llama3", "HuggingFaceTB/SmolLM2-135M")
     text = text.replace("corpus.jsonl", str(corpus / "text.jsonl"))
     text = text.replace("data/corpus", str(tmp_path / "corpus"))
     assert command(re.search(r"mindspeed-adapter (preprocess .*)", text)[1]) == 0
-    given = re.search(r"mindspeed_adapter.pretrain_gpt (.*) --save ckpt", text)[1]
+    given = re.search(r"mindspeed_adapter.pretrain_gpt (.*SmolLM2.*) --save ckpt", text)[1]
     # Over 30 layers, bf16 moves either platform's loss by up to 0.2% from the one in fp32.
-    flags = words(given, "--bf16 --train-iters 2")
+    flags = words(given, "--train-iters 2")
     assert_as_on_the_cpu(2, lambda _: flags, CHIPS, loss_bound=4e-3)
 
 

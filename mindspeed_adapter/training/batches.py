@@ -1,5 +1,7 @@
 """What happens to a micro-batch of either kind of data, between the loader and the model."""
 
+import math
+from argparse import Namespace
 from typing import Any
 
 import torch
@@ -34,8 +36,9 @@ def cp_shard_batch(batch: dict[str, Any], counts: bool) -> dict[str, Any]:
     return batch | {"sample_length": length}
 
 
-def check_ids(sample: dict[str, torch.Tensor], rows: int) -> None:
+def check_ids(sample: dict[str, torch.Tensor], args: Namespace) -> None:
     """Under tensor parallelism an id past the vocabulary would train as a row of zeros."""
+    rows = min(getattr(args, "unpadded_vocab_size", math.inf), args.padded_vocab_size)
     largest = int(torch.maximum(sample["tokens"], sample["labels"]).max())  # Still on the host.
     if largest >= rows:
         raise AdapterError(

@@ -18,6 +18,7 @@ from megatron.training.utils import get_blend_and_blend_per_split
 
 from mindspeed_adapter.data import launch
 from mindspeed_adapter.errors import AdapterError
+from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.training import instructions, text
 
 ENDLESS = 10**15
@@ -26,7 +27,7 @@ ENDLESS = 10**15
 def measured_datasets(args: Namespace) -> Callable:
     """Set the lengths that the flags leave to the data. Returns Megatron's dataset provider."""
     is_waiting = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if args.raw_data and is_waiting and os.environ.get("LOCAL_RANK", "0") != "0":
+    if script_flag("raw_data") and is_waiting and os.environ.get("LOCAL_RANK", "0") != "0":
         launch.prepare(args, reports=False)  # Only under torchrun have the ranks met by now.
     build: Callable = text.build_datasets
     if text.is_tuning(args):

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from mindspeed_adapter.errors import naming_refusals
 from mindspeed_adapter.hf import on_save
+from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.models.family import family_of
 from mindspeed_adapter.patches import releases
 from mindspeed_adapter.training import console, dpo, epochs, instructions, progress, step_line, text
@@ -133,7 +134,7 @@ def embedding_ranks(pipeline: list[int]) -> list[Any]:
     """The ranks of one pipeline that hold a copy of the input embedding."""
     args = get_args()
     ranks = {pipeline[0]}
-    if len(pipeline) > 1 and not args.schedules_method:
+    if len(pipeline) > 1 and not script_flag("schedules_method"):
         ranks.update(get_mtp_ranks(pipeline, core_transformer_config_from_args(args)))
         if not args.untie_embeddings_and_output_weights:
             ranks.add(pipeline[-1])

@@ -97,7 +97,7 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     sample = _next_of_step(samples, vp_stage) if is_training else next(samples)
     if "pair" in sample:
         sample = _side_by_side(sample)
-    check_ids(sample, min(args.unpadded_vocab_size, args.padded_vocab_size))
+    check_ids(sample, args)
     lengths, offsets = sample["length"], sample["cu_seqlens"]
     used = int(lengths.max())
     length = args.seq_length

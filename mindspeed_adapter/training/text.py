@@ -19,6 +19,7 @@ from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_l
 
 from mindspeed_adapter import refused
 from mindspeed_adapter.errors import AdapterError, raise_problems
+from mindspeed_adapter.messages import script_flag
 from mindspeed_adapter.platforms.devices import default_device, upload
 from mindspeed_adapter.training.batches import check_ids, cp_shard_batch
 
@@ -44,6 +45,8 @@ def check_launcher_flags(args: Namespace) -> None:
     has_peers = "MASTER_ADDR" in os.environ or torch.distributed.is_initialized()
     if not has_peers and not args.fake_process_group:
         problems.append("MASTER_ADDR is not set. Launch with `torchrun --nproc-per-node N`.")
+    if "stage" in args and "is_instruction_dataset" not in args:
+        problems.append("Tuning needs all of the patches. Unset MINDSPEED_ADAPTER_STOCK.")
     steps = args.train_iters or (args.train_samples or 0) // args.global_batch_size
     if not args.skip_train and steps < 1:
         problems.append(
@@ -77,7 +80,7 @@ def build_datasets(sizes: list[int | None], vp_stage: int | None) -> Any:
 
 def _needs_data(vp_stage: int | None) -> bool:
     args = get_args()
-    if args.schedules_method:  # Both ends of the model are on the first rank.
+    if script_flag("schedules_method"):  # Both ends of the model are on the first rank.
         return mpu.is_pipeline_first_stage() or args.dataloader_inter_document_masking
     if is_first_or_last_pipeline_stage(vp_stage) or args.dataloader_inter_document_masking:
         return True
@@ -117,7 +120,7 @@ def next_batch(samples: Any, vp_stage: int | None, is_training: bool) -> dict[st
     counts = is_training and not vp_stage
     if _reads(vp_stage):
         sample = next(samples)
-        check_ids(sample, min(args.unpadded_vocab_size, args.padded_vocab_size))
+        check_ids(sample, args)
         if args.dataloader_inter_document_masking:
             return cp_shard_batch({name: sample[name] for name in (*layout, "cu_seqlens")}, counts)
         batch = {name: upload(sample[name], device) for name in layout}

@@ -118,10 +118,12 @@ STOCK = """
 """
 
 
-@SLOW
 @pytest.mark.parametrize(
     "flags",
-    ["--ckpt-format torch", f"--ckpt-format torch_dist {DISTRIBUTED}"],
+    [
+        pytest.param("--ckpt-format torch", marks=SLOW),
+        pytest.param(f"--ckpt-format torch_dist {DISTRIBUTED}", marks=pytest.mark.ci),
+    ],
 )
 def test_checkpoints_move_to_stock_layers_and_back(train, tmp_path, flags):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
@@ -139,3 +141,6 @@ def test_checkpoints_move_to_stock_layers_and_back(train, tmp_path, flags):
     found = losses(stock.stdout) | train(1, flags, "--load", theirs).losses
     assert list(found) == [3, 4, 5, 6]
     assert found == pytest.approx(whole, abs=1e-5)
+    command[2] = "mindspeed_adapter.posttrain_gpt"
+    tuning = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=200)
+    assert tuning.returncode and f"Unset {STOCK_VARIABLE}" in tuning.stderr

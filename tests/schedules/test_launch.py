@@ -158,9 +158,11 @@ def test_the_lane_finds_no_unordered_access(ranks, layout, data_flags):
 )
 def test_tuning_has_the_losses_of_1f1b(kind, layout, tmp_path):
     rows = test_dpo.rows() * 2 if kind == "dpo" else alpaca_rows()
-    data, model = write(tmp_path / "rows.json", rows), chat_model(tmp_path)
+    is_lora = "lora" in layout  # It refuses a chunk with no layer, which has nothing to train.
+    model = chat_model(tmp_path, num_hidden_layers=4 if is_lora else 2)
+    data = write(tmp_path / "rows.json", rows)
     run = f"{test_training.RUN} --stage {kind} {PP2} --micro-batch-size 1 --train-iters 3"
-    run += " --num-layers 4 --noop-layers 1,3"
+    run += "" if is_lora else " --num-layers 4 --noop-layers 1,3"
     flags = words(run, "--hf-model", model, "--data-path", data, "--output-prefix", tmp_path / "P")
     plain = re.sub(f"{V}|{DETACH}|{ADVANCE}", "", layout)
     found, expected = (losses(test_training.tune(2, flags, each)) for each in (layout, plain))

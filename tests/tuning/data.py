@@ -23,7 +23,7 @@ CHATML = (
 )
 
 
-def chat_model(folder):
+def chat_model(folder, **sizes):
     """A Llama with a tokenizer that has every prompt type's tokens, and a ChatML template."""
     train_hf_tokenizer(folder, 500)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -31,7 +31,7 @@ def chat_model(folder):
     tokenizer.add_tokens(MARKERS)
     tokenizer.chat_template = CHATML
     tokenizer.save_pretrained(folder)
-    return save_model(folder, "llama3", max_position_embeddings=256)
+    return save_model(folder, "llama3", max_position_embeddings=256, **sizes)
 
 
 def alpaca_rows():
