@@ -89,12 +89,14 @@ def test_kimi_k2(corpus, tmp_path):
 
 def test_mamba2(text, tmp_path):
     main, saved = "mindspeed_adapter.training.gpt:pretrain_mamba", tmp_path / "{}"
-    sizes = {"hidden_size": 64, "expand": 2, "num_heads": 2, "head_dim": 64, "state_size": 128}
+    # With two heads, the gradient of a layer's `D` can cancel to less than bf16's rounding.
+    wide = "--hidden-size 256"
+    sizes = {"hidden_size": 256, "expand": 2, "num_heads": 8, "head_dim": 64, "state_size": 128}
     config = mamba.config(tied=True, vocab_size=512, conv_kernel=4, **sizes)
     theirs = write_as_mindspeed(initialised(config), tmp_path / "theirs")
     assert_resumes(
-        run("mamba2.sh", text | {"LOAD_DIR": theirs}, "--save", saved, main=main),
-        run("mamba2.sh", text | {"LOAD_DIR": saved}, main=main, without="--finetune"),
+        run("mamba2.sh", text | {"LOAD_DIR": theirs}, wide, "--save", saved, main=main),
+        run("mamba2.sh", text | {"LOAD_DIR": saved}, wide, main=main, without="--finetune"),
     )
 
 
