@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from mindspeed_adapter.features import Feature
@@ -114,10 +115,15 @@ def keep_one_loss_scale(original: Callable, self: Any) -> Any:
 
 @feature.wrap(
     f"{DDP}.start_grad_sync",
-    "With several optimizer instances, nothing records that a pipeline has started the reduction.",
+    "With several optimizer instances, nothing records that a pipeline has started the reduction. "
+    "It also scatters the gradients that --save-wgrads-interval needs whole.",
 )
 def note_reduction(original: Callable, self: Any) -> None:
-    original()
+    with ExitStack() as stack:
+        for group in self.bucket_groups + self.expert_parallel_bucket_groups:
+            start = partial(group.start_grad_sync, force_all_reduce=self.force_all_reduce)
+            stack.enter_context(swapped(group, start_grad_sync=start))
+        original()
     self.has_started_reduction = self.ddp_config.num_distributed_optimizer_instances > 1
 
 

@@ -9,11 +9,23 @@ from mindspeed_adapter.patches.releases import megatron_version
 from tests.hf.models import NO_TEXT, RUN, save_model
 from tests.mxfp8 import audit
 from tests.npu.jobs import COMMON, DEEPSEEK, DELTA, LLAMA, MAMBA, MOE, SPARSE, V4
+from tests.schedules.test_launch import figures
 from tests.support import deepseek
-from tests.support.layouts import BOTH, CP2, EP2, FULL, INTERLEAVED, PP2, SELECTIVE, SP2, TP2
+from tests.support.layouts import (
+    BOTH,
+    CP2,
+    EP2,
+    FULL,
+    INTERLEAVED,
+    OVERLAPS,
+    PP2,
+    SELECTIVE,
+    SP2,
+    TP2,
+)
 from tests.support.npu import run_on_npu
 from tests.support.ranks import run_ranks
-from tests.support.training import words
+from tests.support.training import pretrain, words
 
 MXFP8 = "--fp8-format e4m3 --fp8-recipe mxfp8 --transformer-impl transformer_engine"
 # No width and no count of tokens is a multiple of 32, and most are above it.
@@ -102,6 +114,18 @@ def test_each_product_matches_the_formula(ranks, flags, unquantized, data_flags)
     assert_audited(
         run_ranks, ranks, words(COMMON, data_flags, flags, SIZES), unquantized, FP32_BOUND
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accumulation", ["", UNFUSED], ids=["fused", "unfused"])
+def test_overlapping_the_reduction_changes_nothing(accumulation, data_flags):
+    """The audit reads gradients before they are reduced, so it cannot see this case."""
+    flags = words(COMMON, data_flags, DEEPSEEK, SIZES, MXFP8, REUSE, accumulation)
+    plain, overlapped = (
+        figures(pretrain(2, flags, "--train-iters 3 --use-distributed-optimizer", more))
+        for more in ("", OVERLAPS)
+    )
+    assert len(plain) >= 6 and overlapped == pytest.approx(plain, rel=2e-5)
 
 
 def test_lora_has_a_quantised_base(data_flags, tmp_path):

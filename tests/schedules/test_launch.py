@@ -74,6 +74,22 @@ def test_several_optimizer_instances_reduce_once(layout):
     assert len(found) == 6 and found == pytest.approx(figures(pretrain(1, flags)), rel=2e-5)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [f"{PP2} {V}", *(pytest.param(x, marks=pytest.mark.slow) for x in (PP2, INTERLEAVED))],
+)
+def test_saved_weight_gradients_are_whole_when_the_reduction_overlaps(layout, tmp_path):
+    flags = f"{BASE} --train-iters 2 --global-batch-size 8 --save-wgrads-interval 2"
+    for name, more in (("plain", ""), ("overlapped", OVERLAPS)):
+        pretrain(4, flags, layout, more, "--save-interval 2 --save", tmp_path / name)
+    plain, overlapped = (
+        [torch.load(x) for x in sorted(tmp_path.glob(f"{name}/wgrads/*/*.pth"))]
+        for name in ("plain", "overlapped")
+    )
+    assert len(plain) == 2
+    torch.testing.assert_close(overlapped, plain)
+
+
 def test_the_stages_need_not_send_one_shape(one_rank):
     layout = "--pipeline-model-parallel-size 3 --pipeline-model-parallel-layout Ett|ttm|L"
     log = pretrain(3, PREDICTING, layout, BLOCK, "1", ADVANCE)
