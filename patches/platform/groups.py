@@ -1,11 +1,11 @@
-"""Process groups: doing without gloo's, and how HCCL runs each."""
+"""Process groups: doing without gloo's, and how gloo and HCCL run each."""
 
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mindspeed_adapter.features import ON_NPU, Feature
+from mindspeed_adapter.features import OFF_CUDA, ON_NPU, Feature
 from mindspeed_adapter.patching.swap import swapped
 
 feature = Feature("groups")
@@ -59,6 +59,24 @@ def drop_gloo_groups(original: Callable, args: Any) -> Any:
     if args.disable_gloo_group:
         args.use_gloo_process_groups = False
     return result
+
+
+@feature.wrap(
+    "torch:distributed.ProcessGroupGloo.__init__",
+    "A group's two threads note their last work without a lock, so overlapped collectives can "
+    "corrupt the heap. It gets one thread.",
+    retire="torch locks that status.",
+    when=OFF_CUDA,
+)
+def use_one_gloo_thread(original: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    import torch.distributed as dist
+
+    if "timeout" not in kwargs:  # torch names it, and the call below does not.
+        return original(self, *args, **kwargs)
+    # Only torch's own choice of options follows GLOO_SOCKET_IFNAME.
+    options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, kwargs.pop("timeout")).options
+    options._threads = 1
+    return original(self, *args, **kwargs, options=options)
 
 
 def exchange_over_devices(original: Callable, self: Any) -> Any:

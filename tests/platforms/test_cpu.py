@@ -1,12 +1,16 @@
 """The cpu platform serves Megatron, and leaves its neighbours working."""
 
+import os
 import time
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from mindspeed_adapter.platforms.cpu_matmul import compute_half_products_in_fp32
 from tests.platforms import checks
+from tests.support.ranks import run_ranks
 
 
 def test_cuda_tensors_are_cpu_tensors():
@@ -65,3 +69,18 @@ def test_no_gradients_have_the_norm_zero():
     from megatron.core.utils import local_multi_tensor_l2_norm
 
     assert local_multi_tensor_l2_norm(0, None, [[torch.ones(0)]], False)[0].tolist() == [0]
+
+
+def gloos_options():
+    dist.init_process_group("gloo", timeout=timedelta(seconds=77))
+    groups = dist.group.WORLD, dist.new_group(timeout=timedelta(seconds=88))
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    with pytest.raises(RuntimeError, match="absent0"):
+        dist.new_group()
+    options = [group._get_backend(torch.device("cpu")).options for group in groups]
+    return [(each._threads, each._timeout.seconds) for each in options]
+
+
+def test_a_gloo_group_has_one_thread_and_keeps_its_other_options():
+    """Two threads can crash a loop of asynchronous `allgather_into_tensor_coalesced` calls."""
+    assert run_ranks(1, gloos_options).results == [[(1, 77), (1, 88)]]
