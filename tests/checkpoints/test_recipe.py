@@ -11,7 +11,8 @@ from tests.support.training import losses
 @pytest.mark.timeout(1200)
 def test_the_four_runs_of_the_recipe(run, corpus, tmp_path):
     variables = {"DATA": corpus / "text_text_document", "SAVE_DIR": tmp_path}
-    log = run("checkpoint.sh", variables | {"TOKENIZER_MODEL": corpus / "tokenizer.model"})
+    variables |= {"TOKENIZER_MODEL": corpus / "tokenizer.model"}
+    log = run("checkpoint.sh", variables, "--verbose")
 
     saved, loaded, background, resumed = re.split(r"(?m)^Run \d: ", log)[1:]
     steps = [list(losses(each)) for each in (saved, loaded, background, resumed)]

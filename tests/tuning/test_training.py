@@ -270,23 +270,15 @@ def test_the_recipe(run, model, tmp_path):
 
 @pytest.mark.slow
 def test_the_readmes_example(tmp_path, monkeypatch):
-    """Its own flags, but for fewer steps, on data that the model has to learn the form of."""
+    """Its flags with LoRA, for a few steps, on data that the model has to learn the form of."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "alpaca.json").write_text(json.dumps(alpaca_rows()[:160]))
     text = (ROOT / "README.md").read_text().replace("\\\n", " ")
     given = re.search(r"-m mindspeed_adapter.posttrain_gpt (.*)", text)[1]
-    fewer = [
-        "--train-iters",
-        6,
-        "--eval-interval",
-        2,
-        "--split",
-        "90,10,0",
-        "--data-path",
-        tmp_path / "alpaca.json",
-    ]
+    given = given.replace("--num-train-epochs 1", "--train-iters 6 --global-batch-size 4")
+    lora = "--lora-target-modules all --lr 1e-3 --split 90,10,0 --eval-interval 2 --full-validation"
     places = ["--save", tmp_path / "ckpt", "--output-prefix", tmp_path / "P"]
-    log = tune(1, given, fewer, places)
+    log = tune(1, given, lora, places, "--data-path", tmp_path / "alpaca.json")
     held_out = [float(x) for x in re.findall(r"validation loss at .*lm loss value: (\S+)", log)]
     assert held_out[-1] < held_out[0] - 0.1
     assert command("export-hf ckpt adapter --adapter") == 0
