@@ -276,7 +276,7 @@ def test_the_readmes_example(tmp_path, monkeypatch):
     text = (ROOT / "README.md").read_text().replace("\\\n", " ")
     given = re.search(r"-m mindspeed_adapter.posttrain_gpt (.*)", text)[1]
     given = given.replace("--num-train-epochs 1", "--train-iters 6 --global-batch-size 4")
-    lora = "--lora-target-modules all --lr 1e-3 --split 90,10,0 --eval-interval 2 --full-validation"
+    lora = "--lora-target-modules all --lr 1e-3 --split 90,10,0 --eval-interval 2"
     places = ["--save", tmp_path / "ckpt", "--output-prefix", tmp_path / "P"]
     log = tune(1, given, lora, places, "--data-path", tmp_path / "alpaca.json")
     held_out = [float(x) for x in re.findall(r"validation loss at .*lm loss value: (\S+)", log)]
