@@ -74,7 +74,7 @@ class Schedule:
         # Overlapped passes hold each other's results back. So the pairs that a neighbour waits for
         # as the pipeline fills and drains stay apart, and the others send before their "W".
         pairs = [n for n, word in enumerate(steady) if " " in word]
-        for n in pairs[not far : len(pairs) - 2 * rank] if self.overlaps else ():
+        for n in pairs[self.ranks // 2 : len(pairs) - self.ranks + 1] if self.overlaps else ():
             steady[n] = steady[n].replace(" B", "+I") + " W"
         ending = ["B1", "B0"] * near
         ending[near:] = (word.replace("B", "I") for word in ending[near:])

@@ -167,4 +167,5 @@ def test_the_replay_gives_the_formulas_for_bubbles_and_hides_what_overlaps():
     trip = [(1, "start", 0), (0, "switch", 0), (0, "wait", 0), (1, "end", 0)]
     plain, overlapped = (replayed(x, trip, trip)[0] for x in ("DualPipeV", "DualPipeV, fb-overlap"))
     assert plain.waiting == pytest.approx(plain.sending)
-    assert overlapped.waiting == pytest.approx(plain.sending * (64 - 2 * 21) / 64)
+    # Of rank 0's 21 pairs, the first two and the last three stay apart.
+    assert overlapped.waiting == pytest.approx(plain.sending * (64 - 2 * 16) / 64)
