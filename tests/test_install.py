@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -73,3 +74,28 @@ def test_an_installed_copy_pretrains_tunes_and_exports(source, tmp_path, corpus)
     assert not torch.equal(first.down_proj.weight, base.down_proj.weight)
     assert torch.equal(base.down_proj.weight, merged.down_proj.weight)
     assert not torch.equal(base.up_proj.weight, merged.up_proj.weight)
+
+
+@pytest.mark.slow
+@pytest.mark.across
+@pytest.mark.timeout(1800)
+def test_the_newest_dependencies_train_as_the_pinned_ones(tmp_path):
+    """The README's `pip install` has no constraints, so it may take a newer torch than ours."""
+    model = chat_model(tmp_path / "model")
+    (tmp_path / "alpaca.json").write_text(json.dumps(alpaca_rows()[:20]))
+    command = """
+        -m mindspeed_adapter.posttrain_gpt --data-path alpaca.json --split 1,0,0 --seq-length 64
+        --train-iters 3 --lr 1e-2 --log-interval 1 --use-distributed-optimizer --overlap-grad-reduce
+    """
+
+    def train(python):
+        flags = ["--hf-model", model]
+        (done,) = torchrun(2, command, flags, folders=[tmp_path], python=python)
+        assert done.returncode == 0 and len(losses(done.stdout)) == 3, done.stdout
+        return losses(done.stdout)
+
+    with tempfile.TemporaryDirectory() as folder:  # pytest would keep its 5 GB.
+        run_python("-m", "venv", folder)
+        python = f"{folder}/bin/python"
+        subprocess.run([python, "-m", "pip", "install", f"git+file://{ROOT}"], check=True)
+        assert train(python) == pytest.approx(train(sys.executable), rel=1e-4)

@@ -74,7 +74,9 @@ def use_one_gloo_thread(original: Callable, self: Any, *args: Any, **kwargs: Any
     if "timeout" not in kwargs:  # torch names it, and the call below does not.
         return original(self, *args, **kwargs)
     # Only torch's own choice of options follows GLOO_SOCKET_IFNAME.
-    options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, kwargs.pop("timeout")).options
+    timeout = kwargs.pop("timeout")
+    more = {name: kwargs.pop(name) for name in kwargs.keys() - {"store", "rank", "size"}}
+    options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout, **more).options
     options._threads = 1
     return original(self, *args, **kwargs, options=options)
 
