@@ -90,7 +90,9 @@ def test_nor_does_a_value_that_does_not_parse(validated, capsys):
     [
         ("--use-glm-rope --partial-rotary-factor 0.5", "--rotary-interleaved --rotary-percent 0.5"),
         ("--add-rmsnorm-offset --partial-rotary-factor 0", "--apply-layernorm-1p"),
+        ("--enable-overlap-ag-with-matmul", "--use-ascend-coc"),
         ("--enable-overlap-matmul-with-rs", "--use-ascend-coc"),
+        ("--enable-backward-overlap-ag-with-matmul", "--use-ascend-coc"),
         ("--cp-attention-mask-type general", "--attention-mask-type general"),
         ("--loss-compute-mode chunk", "--loss-chunk-size 1024"),
         ("--loss-compute-mode default --loss-chunk-size 8", ""),

@@ -177,6 +177,13 @@ def test_a_softmax_routers_bias_follows_all_of_its_experts(tmp_path):
     torch.testing.assert_close(found, wanted)
 
 
+def test_deepseek_v2s_config_alone_scores_a_group_by_its_best_expert():
+    """The parity test's balancing type would choose that too."""
+    source = source_of("deepseek_v2")
+    theirs = models.their_losses(source, TEXT, experts_implementation="eager")
+    models.assert_close(models.our_losses(1, "--hf-model", source, NO_TEXT, tokens=TEXT), theirs)
+
+
 def test_deepseek_v2s_losses_are_logged():
     flags = words(models.RUN, NO_TEXT, "--hf-model", source_of("deepseek_v2"), kinds.BALANCING)
     log = run_ranks(1, models.train_on, TEXT, flags).log
@@ -217,6 +224,17 @@ def test_gemma_3s_vision_weights_come_back_unchanged(tmp_path):
     written = AutoConfig.from_pretrained(out).text_config
     assert written.max_position_embeddings == 600
     assert written.rope_parameters == config.text_config.rope_parameters
+
+
+@pytest.mark.parametrize(("kind", "mscale"), [("phi3", 1.5), ("phi3, short", 0.7)])
+def test_the_length_chooses_longropes_mscale(kind, mscale, tmp_path):
+    source, text = source_of(kind), TEXT[:, : kinds.LENGTH + 1]
+    scaled = shutil.copytree(source, tmp_path / "scaled")
+    rope = config_of(source)["rope_parameters"] | {"attention_factor": mscale}
+    edit_config(scaled, rope_parameters=rope)
+    flags = ("--hf-model", source, NO_TEXT, "--long-mscale 1.5 --short-mscale 0.7")
+    ours = models.our_losses(1, *flags, "--seq-length", kinds.LENGTH, tokens=text)
+    models.assert_close(ours, models.their_losses(scaled, text))
 
 
 def test_dynamic_scaling_is_kept_for_the_export(tmp_path):
