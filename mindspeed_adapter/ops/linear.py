@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakIdKeyDictionary
 
+from mindspeed_adapter import platforms
 from mindspeed_adapter.ops import mxfp8
 from mindspeed_adapter.ops.deferred import deferrable
 from mindspeed_adapter.ops.dispatch import HALF, use_kernel
@@ -19,6 +21,7 @@ from mindspeed_adapter.ops.mxfp8 import Recipe
 from mindspeed_adapter.platforms import npu
 
 WIDEST = 65535  # Of the grouped kernel's operands.
+_streams = WeakIdKeyDictionary()  # Where each main gradient was last added to.
 
 
 def accumulates(weight: Tensor) -> bool:
@@ -61,6 +64,7 @@ def add_product(
     """total [N, K] += grad [M, N], transposed, times x [M, K]. ends: M, as int64 [1]."""
     if not len(x):
         return
+    _note_stream(total)
     if recipe and recipe.wgrad:
         left, right = mxfp8.along_tokens(grad, x, recipe)
         if left.scales is not None:
@@ -79,6 +83,21 @@ def add_product(
         for rows, columns in zip(total.chunk(parts), grad.chunk(parts, 1), strict=True):
             operands = (columns.contiguous(), x.contiguous())
             torch.ops.npu.npu_grouped_matmul_add_(rows[None], *operands, ends)
+
+
+def _note_stream(total: Tensor) -> None:
+    _streams[total] = platforms.current().runtime.current_stream()
+
+
+def wait_for_accumulation(weight: Any) -> None:
+    """Call it before using the main gradient. Autograd orders streams only for its own gradients.
+
+    DDP's hooks run on the stream that built it, which on Megatron 0.19 is one of its own.
+    """
+    if (stream := _streams.pop(weight.main_grad, None)) is not None:
+        own = platforms.current().runtime.current_stream()
+        if own != stream:
+            own.wait_stream(stream)
 
 
 @functools.lru_cache(8)
@@ -113,5 +132,6 @@ class _Embedding(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         (ids,), total = ctx.saved_tensors, ctx.weight.main_grad
+        _note_stream(total)
         total.index_add_(0, ids.flatten(), grad.to(total.dtype).reshape(ids.numel(), -1))
         return None, None

@@ -35,12 +35,15 @@ feature.flag(
     "It wants a stand-in gradient from autograd, and then drops any real one that comes with it.",
 )
 def accumulate_in_matmuls(original: Callable, self: Any, param: Any) -> Callable:
+    from mindspeed_adapter.ops.linear import wait_for_accumulation
+
     hook = original()
     if not (getattr(self.config, "gemm_gradient_accumulation_fusion", False) and param.dim() == 2):
         return hook
     param.accumulation_kernel = self.config.gradient_accumulation_kernel
 
     def with_any_gradient(*unused: Any) -> None:
+        wait_for_accumulation(param)
         if param.grad is not None or not self.ddp_config.overlap_grad_reduce:
             return hook()
         param.grad = param.detach()  # It is never read.

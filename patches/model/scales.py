@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mindspeed_adapter.features import Feature
+from mindspeed_adapter.features import WITHOUT_TE, Feature
 from mindspeed_adapter.messages import flag_of
 from mindspeed_adapter.models import spellings
 from mindspeed_adapter.patching.swap import swapped
@@ -61,7 +61,8 @@ def check_numbers(config: Any) -> Iterator[str]:
             yield f"{flag_of(dest)} is {value}. It must be above 0."
     if config.query_pre_attn_scalar and config.multi_latent_attention:
         yield "MLA has a scale of its own. Remove --query-pre-attn-scalar."
-    if config.activation_func_clamp_value is not None and config.moe_shared_expert_overlap:
+    is_upstreams = config.moe_shared_expert_overlap and not WITHOUT_TE.holds()
+    if config.activation_func_clamp_value is not None and is_upstreams:
         yield "--moe-shared-expert-overlap may lose the activation's clamp. Remove it."
     if config.output_logit_softcapping and config.mtp_num_layers:
         yield "Megatron would not cap the logits of MTP layers. Remove --mtp-num-layers."

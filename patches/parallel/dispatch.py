@@ -161,11 +161,15 @@ def _obstacle(config: Any) -> str | None:
 
 @feature.wrap(
     f"{LAYER}.__init__",
-    "The dispatcher is not a submodule of the spec.",
+    "The dispatcher is not a submodule of the spec. Megatron's runs the shared expert on a stream "
+    "that does not wait for its gate's weight, and frees gradients under it.",
     when=WITHOUT_TE,
 )
 def build_dispatcher(original: Callable, self: Any, config: Any) -> None:
     if not _is_staged(config):
+        if config.moe_shared_expert_overlap:
+            log_once("--moe-shared-expert-overlap is off: it needs --moe-permute-fusion.")
+            config.moe_shared_expert_overlap = False
         return original()
     from megatron.core.transformer.moe import moe_layer
 

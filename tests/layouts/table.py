@@ -1,6 +1,6 @@
 """Megatron's flags that change a result, each in a model, and layouts that split that model."""
 
-from tests.support.layouts import CP2, EP2, FULL, INTERLEAVED, OVERLAPS, PP2, SP2, TP2
+from tests.support.layouts import CP2, EP2, FULL, INTERLEAVED, OVERLAPS, PP2, SHARED, SP2, TP2
 from tests.support.training import TINY
 
 BASE = f"""{TINY} --train-iters 2 --global-batch-size 8 --attention-dropout 0 --hidden-dropout 0
@@ -124,7 +124,7 @@ SLOW = {
     "ways to reduce": (
         f"{MOE} --moe-aux-loss-coeff 0.3 --moe-shared-expert-intermediate-size 8",
         [
-            (4, f"{EP2} --ddp-average-in-collective --moe-shared-expert-overlap"),
+            (4, f"{EP2} --ddp-average-in-collective {SHARED}"),
             (4, f"{EP2} {OVERLAPS} --num-distributed-optimizer-instances 2"),
             (4, f"{SP2} {ETP1} --use-distributed-optimizer --ddp-average-in-collective"),
             (

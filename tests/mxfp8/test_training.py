@@ -20,6 +20,7 @@ from tests.support.layouts import (
     OVERLAPS,
     PP2,
     SELECTIVE,
+    SHARED,
     SP2,
     TP2,
 )
@@ -98,7 +99,7 @@ def assert_audited(run, ranks, flags, unquantized, bound, **options):
         job(
             "split experts",
             2,
-            f"{DEEPSEEK} {SP2} --expert-tensor-parallel-size 2 --moe-shared-expert-overlap "
+            f"{DEEPSEEK} {SP2} --expert-tensor-parallel-size 2 {SHARED} "
             f"--moe-token-dispatcher-type alltoall --moe-grouped-gemm {REUSE}",
         ),
         job("MTP", 1, f"{DEEPSEEK} --mtp-num-layers 1 --keep-mtp-in-bf16", "mtp", SINCE_0_20),

@@ -24,6 +24,15 @@ def test_it_trains_as_on_the_cpu(name, chip, data_flags):
     assert_as_on_the_cpu(ranks, lambda _: words(COMMON, data_flags, flags), [chip])
 
 
+@pytest.mark.releases
+def test_each_bucket_is_gathered_before_its_use_and_reduced_after_it(data_flags):
+    """Megatron would give the shared expert a stream of its own, and on 0.19 DDP's hooks too."""
+    shared = "--moe-shared-expert-overlap --shared-expert-gate --no-moe-permute-fusion"
+    flags = words(COMMON, data_flags, jobs.DEEPSEEK, "--bf16", jobs.EP2, jobs.SHARDED, shared)
+    lane = assert_as_on_the_cpu(2, lambda _: words(flags, "--ddp-bucket-size 1"), ["A2"])
+    assert "--moe-shared-expert-overlap is off" in lane.log
+
+
 @pytest.mark.parametrize("chip", ["A2", pytest.param("A5", marks=pytest.mark.slow)])
 @pytest.mark.ci
 def test_lora_trains_as_on_the_cpu(chip, data_flags, tmp_path):

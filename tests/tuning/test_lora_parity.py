@@ -27,6 +27,7 @@ from tests.support.layouts import (
     OVERLAP,
     OVERLAPS,
     PP2,
+    SHARED,
     SP2,
     TP2,
 )
@@ -138,7 +139,7 @@ MLA = "linear_qkv linear_q_up_proj linear_kv_up_proj linear_proj linear_fc1 line
     [
         (2, f"{BOTH} {OVERLAP} --lora-fusion {FULL}", run_ranks),
         (4, f"{SP2} {EP2} {GROUPED} {CHEAP}", run_on_npu),
-        (2, f"{SP2} --moe-token-dispatcher-type alltoall --moe-shared-expert-overlap", run_ranks),
+        (2, f"{SP2} --moe-token-dispatcher-type alltoall {SHARED}", run_ranks),
         (2, PP2, run_ranks),
     ],
 )
