@@ -39,8 +39,9 @@ def test_recomputation_replays_dropout(data_flags):
     assert losses(pretrain(2, *flags, "--attention-dropout 0")) != kept
 
 
-def test_each_log_line_shows_its_own_step(data_flags):
+def test_each_log_line_shows_its_own_step(data_flags, tmp_path):
     flags = [TINY, LLAMA, data_flags, "--train-iters 4 --check-for-spiky-loss"]
+    flags += ["--data-cache-path", tmp_path]  # Another test's indices would add lines to the log.
     log = pretrain(1, *flags)
     each, pairs = losses(log), losses(pretrain(1, *flags, "--log-interval 2"))
     assert pairs[2] == pytest.approx((each[1] + each[2]) / 2, abs=2e-6)
