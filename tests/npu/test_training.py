@@ -33,6 +33,15 @@ def test_each_bucket_is_gathered_before_its_use_and_reduced_after_it(data_flags)
     assert "--moe-shared-expert-overlap is off" in lane.log
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["DeepSeek", "Qwen3.5", "GPT-OSS", "DeepSeek-V4", "Mamba"])
+def test_each_weight_may_have_a_bucket_of_its_own(name, data_flags):
+    """In a larger one, a neighbour's wait would hide a weight that is read without one."""
+    ranks, flags = JOBS[name]
+    flags = words(COMMON, data_flags, flags, jobs.SHARDED, "--ddp-bucket-size 1")
+    assert_as_on_the_cpu(ranks, lambda _: flags, ["A2"])
+
+
 @pytest.mark.parametrize("chip", ["A2", pytest.param("A5", marks=pytest.mark.slow)])
 @pytest.mark.ci
 def test_lora_trains_as_on_the_cpu(chip, data_flags, tmp_path):
