@@ -64,7 +64,8 @@ def print_summary(original: Callable, args: argparse.Namespace) -> None:
     shown = vars(args)
     if args.logging_level is None or args.logging_level > logging.DEBUG:
         defaults = vars(add_megatron_arguments(argparse.ArgumentParser()).parse_args([]))
-        shown = {name: value for name, value in shown.items() if value != defaults.get(name)}
+        # What validation derives has no default, and says nothing while it is 0, False or empty.
+        shown = {n: x for n, x in shown.items() if (x != defaults[n] if n in defaults else x)}
     original(args=argparse.Namespace(**shown))
 
     platform = platforms.current()

@@ -56,7 +56,9 @@ def test_each_log_line_shows_its_own_step(data_flags, tmp_path):
 def test_default_arguments_are_printed_only_at_the_debug_level(data_flags):
     flags = [TINY, LLAMA, data_flags, "--train-iters 1"]
     assert "exit_interval ..." in pretrain(1, *flags, "--logging-level 10")
-    assert "exit_interval ..." not in pretrain(1, *flags, "--logging-level 20")
+    short = pretrain(1, *flags, "--logging-level 20")
+    assert "world_size ..." in short
+    assert "exit_interval ..." not in short and "consumed_train_samples ..." not in short
 
 
 @pytest.mark.parametrize(
