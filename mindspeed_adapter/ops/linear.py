@@ -92,7 +92,7 @@ def _note_stream(total: Tensor) -> None:
 def wait_for_accumulation(weight: Any) -> None:
     """Call it before using the main gradient. Autograd orders streams only for its own gradients.
 
-    DDP's hooks run on the stream that built it, which on Megatron 0.19 is one of its own.
+    DDP's hooks run on the stream that built it, which may be one of its own.
     """
     if (stream := _streams.pop(weight.main_grad, None)) is not None:
         own = platforms.current().runtime.current_stream()
